@@ -1,0 +1,47 @@
+"""Regularization for PyTorch. Every penalty is strength × Ω(W): add it to a loss, or `attach` it."""
+
+from . import schedules
+from ._hooks.constraint import constrain
+from ._hooks.handle import Handle
+from ._hooks.regularizer import attach
+from ._lipschitz.bound import lipschitz_bound
+from ._lipschitz.capture import register_lipschitz_rule
+from ._lipschitz.jacobian import lipschitz_lower_bound
+from ._measure import sparsity, summary
+from ._penalties.gradient import GradientPenalty
+from ._penalties.group import GroupLasso
+from ._penalties.lipschitz import Lipschitz
+from ._penalties.matrix import Nuclear, Orthogonal
+from ._penalties.mcp import MCP
+from ._penalties.prior import Prior
+from ._penalties.reference import L2SP
+from ._penalties.shrinkage import L1, L2, ElasticNet
+from ._penalties.spectral import SpectralNorm
+from ._penalty import Penalty, Sum, WeightPenalty
+
+__all__ = [
+    "L1",
+    "L2",
+    "L2SP",
+    "MCP",
+    "ElasticNet",
+    "GradientPenalty",
+    "GroupLasso",
+    "Handle",
+    "Lipschitz",
+    "Nuclear",
+    "Orthogonal",
+    "Penalty",
+    "Prior",
+    "SpectralNorm",
+    "Sum",
+    "WeightPenalty",
+    "attach",
+    "constrain",
+    "lipschitz_bound",
+    "lipschitz_lower_bound",
+    "register_lipschitz_rule",
+    "schedules",
+    "sparsity",
+    "summary",
+]

@@ -1,0 +1,52 @@
+"""Argument checks, so that a bad value fails where it was given."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from torch import Tensor
+
+
+def check_number(name: str, value: Any, *, positive: bool = False, at_most: float = math.inf) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a plain number such as 0.001, not a {type(value).__name__}.")
+    number = float(value)
+    if not math.isfinite(number) or number < 0 or (positive and number == 0) or number > at_most:
+        wanted = "positive" if positive else "non-negative"
+        limit = f" of at most {at_most:g}" if at_most < math.inf else ""
+        raise ValueError(f"{name} is {number}. Pass a finite, {wanted} number{limit}.")
+    return number
+
+
+def check_count(name: str, value: Any, *, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} is {value!r}. Pass a whole number of at least {minimum}.")
+    return int(value)
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"Unknown {name} {value!r}. Use one of {', '.join(map(repr, choices))}.")
+    return value
+
+
+def check_shape(shape: Any) -> tuple[int, ...]:
+    if not isinstance(shape, Sequence) or not all(isinstance(n, Integral) and int(n) > 0 for n in shape):
+        raise ValueError(
+            f"input_shape is {shape!r}. Pass one example's shape without the batch axis, "
+            "such as (64,) or (3, 32, 32)."
+        )
+    return tuple(int(n) for n in shape)
+
+
+def check_state(owner: str, state: Mapping[str, Any], version: int, keys: Collection[str]) -> None:
+    if state.get("format", version) != version:
+        raise ValueError(
+            f"This {owner} state has format {state['format']!r}, and this torchreg reads format {version}. "
+            "Upgrade torchreg."
+        )
+    if missing := [key for key in ("format", *keys) if key not in state]:
+        raise ValueError(f"This is not the state of a {owner}: it lacks {missing}. Pass its state_dict().")

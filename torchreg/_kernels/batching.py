@@ -1,0 +1,39 @@
+"""How much work one kernel call gets."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+# On a CPU, a piece and its temporaries stay in cache, so several operations cost one pass over memory.
+CPU_PIECE = 1 << 18
+_ACCELERATOR_PIECE = 1 << 22
+
+
+def spans(tensors: Sequence[Tensor]) -> Iterator[slice]:
+    """Runs of whole tensors, none much larger than the largest, so that temporaries never add up to a model."""
+    sizes = [tensor.numel() for tensor in tensors]
+    budget = CPU_PIECE if tensors[0].is_cpu else max(_ACCELERATOR_PIECE, *sizes)
+    start = filled = 0
+    for index, size in enumerate(sizes):
+        if filled and filled + size > budget:
+            yield slice(start, index)
+            start, filled = index, 0
+        filled += size
+    yield slice(start, len(sizes))
+
+
+def pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Matching cache-sized views of tensors of one shape."""
+    first = tensors[0]
+    size = first.numel()
+    if size <= CPU_PIECE:
+        return iter([tensors])
+    if all(tensor.is_contiguous() for tensor in tensors):
+        return zip(*(tensor.view(-1).split_with_sizes(_lengths(size)) for tensor in tensors), strict=True)
+    rows = max(1, CPU_PIECE * len(first) // size)
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
+def _lengths(size: int) -> list[int]:
+    count, rest = divmod(size, CPU_PIECE)
+    return [CPU_PIECE] * count + [rest] * (rest > 0)

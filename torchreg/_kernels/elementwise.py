@@ -1,0 +1,213 @@
+"""Tuned forms of Ω = l1·Σ|w| + l2·Σw²: its value, its gradient and its prox.
+
+The plain formulas are in `_penalties/shrinkage.py`, and tests hold the two equal. A CPU works through
+cache-sized pieces; an accelerator gets one launch per operation for many tensors.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._step_size import StepSize
+from .._tensors import Scalar, add_up, is_half, is_sharded, local, under_transform, widen
+from .batching import pieces, spans
+from .compiling import compile_kernels, compiled
+
+_softshrink = torch._C._nn.softshrink  # the public one has no `out`
+_BLOCK = 256  # one float32 reduction over millions of values drifts by percents; one over a block does not
+
+
+def can_sum(tensors: Sequence[Tensor]) -> bool:
+    if torch.compiler.is_compiling() or under_transform():
+        return False
+    return len({(t.device, t.dtype) for t in tensors}) == 1 and not any(map(is_sharded, tensors))
+
+
+def total(tensors: Sequence[Tensor], l1: float, l2: float) -> Tensor:
+    # One node per span, so that backward frees each gradient before it makes the next.
+    return add_up([_Total.apply(l1, l2, *tensors[span]) for span in spans(tensors)])
+
+
+class _Total(torch.autograd.Function):
+    """Saves nothing but the weights, and makes one temporary per gradient where autograd makes several."""
+
+    @staticmethod
+    def forward(ctx: Any, l1: float, l2: float, *tensors: Tensor) -> Tensor:
+        ctx.mixture = l1, l2
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        if not (l1 and l2):
+            return _power_sum(tensors, 1 if l1 else 2)
+        return l1 * _power_sum(tensors, 1) + l2 * _power_sum(tensors, 2)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_gradients(ctx.saved_tensors, scale, *ctx.mixture)
+
+    @staticmethod
+    def jvp(ctx: Any, _l1: None, _l2: None, *tangents: Tensor) -> Tensor:
+        gradients = _gradients(ctx.saved_tensors, 1.0, *ctx.mixture)
+        return add_up([widen(g * t).sum() for g, t in zip(gradients, tangents, strict=True)])
+
+
+def _power_sum(tensors: Sequence[Tensor], power: int) -> Tensor:
+    if not tensors[0].is_cpu:
+        norms = torch._foreach_norm(tensors, power, dtype=torch.float32 if is_half(tensors[0]) else None)
+        return torch.stack(norms).pow(power).sum()
+    sums = []
+    for tensor in tensors:
+        if power == 2 and tensor.numel() % _BLOCK == 0 and tensor.is_contiguous() and not is_half(tensor):
+            sums.append(torch.linalg.vector_norm(tensor.view(-1, _BLOCK), dim=1).square_().sum())
+        else:
+            sums += [(widen(p).abs() if power == 1 else widen(p).square()).sum() for (p,) in pieces(tensor)]
+    return add_up(sums)
+
+
+def _gradients(weights: Sequence[Tensor], scale: Scalar, l1: float, l2: float) -> Sequence[Tensor]:
+    if isinstance(scale, Tensor) and (torch.is_grad_enabled() or not torch._C._has_storage(scale)):
+        # A double or a batched backward pass.
+        return [(scale * (l1 * w.sign() + 2 * l2 * w)).to(w.dtype) for w in weights]
+    if not l1:
+        return torch._foreach_mul(weights, 2 * l2 * scale)
+    gradients = torch._foreach_sign(weights)
+    if l2:
+        torch._foreach_add_(gradients, weights, alpha=2 * l2 / l1)
+    torch._foreach_mul_(gradients, l1 * scale)
+    return gradients
+
+
+def add_gradient(
+    weights: Sequence[Tensor], targets: Sequence[Tensor], scale: Scalar, l1: float, l2: float
+) -> None:
+    """target += scale · ∇Ω. A target may be its weight."""
+    weights, targets = list(map(local, weights)), list(map(local, targets))
+    if not l1 and not isinstance(scale, Tensor):
+        torch._foreach_add_(targets, weights, alpha=2 * l2 * scale)
+    elif compile_kernels.get():
+        compiled(_add_gradient)(weights, targets, _as_tensor(scale, weights[0]), l1, l2)
+    elif weights[0].is_cpu:
+        scratch, factor = _Scratch(weights[0]), float(scale)
+        for pair in zip(weights, targets, strict=True):
+            for weight, target in pieces(*pair):
+                signs = torch.sign(weight, out=scratch.like(weight))
+                if l2:
+                    target.add_(weight, alpha=2 * l2 * factor)
+                target.add_(signs, alpha=l1 * factor)
+    else:
+        for span in spans(weights):
+            torch._foreach_add_(targets[span], _gradients(weights[span], scale, l1, l2))
+
+
+def _add_gradient(weights: list[Tensor], targets: list[Tensor], scale: Tensor, l1: float, l2: float) -> None:
+    slopes = torch._foreach_add(torch._foreach_mul(torch._foreach_sign(weights), l1), weights, alpha=2 * l2)
+    torch._foreach_add_(targets, torch._foreach_mul(slopes, scale))
+
+
+def shrink(weights: Sequence[Tensor], size: StepSize, l1: float, l2: float) -> None:
+    """The prox, in place."""
+    weights = list(map(local, weights))
+    accumulators = [widen(local(tensor)) for tensor in size.accumulators or ()]
+    # The floor keeps the step finite where eps is 0 and a weight has had no gradient.
+    numbers = (
+        size.rate,
+        size.eps + 1e-15,
+        size.limit or 0.0 if not isinstance(size.limit, Tensor) else size.limit,
+    )
+    if compile_kernels.get():
+        tensors = [_as_tensor(number, weights[0]) for number in numbers]
+        compiled(_shrink)(weights, accumulators, *tensors, size.root, l1, l2)
+    elif not weights[0].is_cpu:
+        for span in spans(weights):
+            _shrink(weights[span], accumulators[span], *numbers, size.root, l1, l2)
+    elif not accumulators:
+        _shrink_evenly(weights, float(size.rate), l1, l2)
+    elif l2:
+        for pair in zip(weights, accumulators, strict=True):
+            for weight, accumulator in pieces(*pair):
+                _shrink([weight], [accumulator], *numbers, size.root, l1, l2)
+    else:
+        rate, eps, limit = map(float, numbers)
+        _threshold_unevenly(weights, accumulators, l1 * rate, eps, limit, size.root)
+
+
+def _shrink(
+    weights: list[Tensor],
+    accumulators: list[Tensor],
+    rate: Any,
+    eps: Any,
+    limit: Any,
+    root: bool,
+    l1: float,
+    l2: float,
+) -> None:
+    magnitudes = torch._foreach_abs(weights)
+    if accumulators:
+        steps = torch._foreach_sqrt(accumulators) if root else torch._foreach_mul(accumulators, 1.0)
+        _add_(steps, eps)
+        torch._foreach_reciprocal_(steps)
+        torch._foreach_mul_(steps, rate)
+        shrunk = torch._foreach_add(magnitudes, steps, alpha=-l1)
+        if l2:
+            torch._foreach_mul_(steps, 2 * l2)
+            torch._foreach_add_(steps, 1.0)
+            torch._foreach_div_(shrunk, steps)
+        _add_(magnitudes, -limit)
+        torch._foreach_maximum_(magnitudes, shrunk)
+    else:
+        _add_(magnitudes, -l1 * rate)
+        if l2:
+            torch._foreach_mul_(magnitudes, 1 / (1 + 2 * l2 * rate))
+    torch._foreach_clamp_min_(magnitudes, 0.0)
+    torch._foreach_sign_(weights)
+    torch._foreach_mul_(weights, magnitudes)
+
+
+def _add_(tensors: Sequence[Tensor], number: Scalar) -> None:
+    # Without `alpha`, a tensor is read as a Python number, which waits for the accelerator.
+    if isinstance(number, Tensor):
+        torch._foreach_add_(tensors, number, alpha=1)
+    else:
+        torch._foreach_add_(tensors, number)
+
+
+def _shrink_evenly(weights: list[Tensor], step: float, l1: float, l2: float) -> None:
+    for weight in weights:
+        for (piece,) in pieces(weight) if l1 and l2 else [(weight,)]:
+            if l1:
+                _softshrink(piece, l1 * step, out=piece)
+            if l2:
+                piece.div_(1 + 2 * l2 * step)
+
+
+def _threshold_unevenly(
+    weights: list[Tensor], accumulators: list[Tensor], rate: float, eps: float, limit: float, root: bool
+) -> None:
+    """A threshold of rate/d on w is a threshold of rate on w·d, which one kernel can apply."""
+    scratch = _Scratch(weights[0])
+    eps_tensor = _as_tensor(eps, weights[0])
+    for pair in zip(weights, accumulators, strict=True):
+        for weight, accumulator in pieces(*pair):
+            spread = scratch.like(weight)
+            torch.add(torch.sqrt(accumulator, out=spread) if root else accumulator, eps_tensor, out=spread)
+            weight.mul_(spread.clamp_min_(rate / limit))
+            _softshrink(weight, rate, out=weight).div_(spread)
+
+
+def _as_tensor(number: Scalar, like: Tensor) -> Tensor:
+    """As a float, a changing number would recompile the kernel at every step."""
+    dtype = torch.float32 if is_half(like) else like.dtype
+    return number.to(dtype) if isinstance(number, Tensor) else like.new_full((), number, dtype=dtype)
+
+
+class _Scratch:
+    """One buffer for all pieces: it stays in cache, where fresh memory would have to be paged in."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._buffer = like.new_empty(0)
+
+    def like(self, tensor: Tensor) -> Tensor:
+        if tensor.is_contiguous():
+            return self._buffer.resize_(tensor.shape)
+        return self._buffer.resize_as_(tensor, memory_format=torch.preserve_format)

@@ -1,0 +1,114 @@
+"""What is known about one tensor of the graph: how fast it can change with the input."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .._linalg.convolution import Convolution
+
+LOG_ZERO = -1e6  # finite, so that no gradient becomes NaN; its exp is still exactly 0
+
+
+class Norms(Protocol):
+    """Certain bounds for `lipschitz_bound`, differentiable estimates for the penalty."""
+
+    def dense(self, key: str, matrices: Sequence[Tensor]) -> Sequence[float | Tensor]:
+        """Factors for a chain of matrices that are joined by slopes in [0, 1]."""
+
+    def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> float | Tensor: ...
+
+
+def log_of(gain: float | Tensor) -> Tensor:
+    if not isinstance(gain, Tensor):
+        return torch.tensor(LOG_ZERO if gain == 0 else math.log(gain), dtype=torch.float64)
+    gain = gain.double().reshape(())
+    return gain.where(gain != 0, 1).log().where(gain != 0, LOG_ZERO)
+
+
+def log_norm(logs: Sequence[Tensor], order: int) -> Tensor:
+    """The logarithm of the 1-norm or 2-norm of numbers given by their logarithms."""
+    total = order * logs[0]
+    for log in logs[1:]:
+        peak = torch.maximum(total, order * log).detach()
+        total = peak + ((total - peak).exp() + (order * log - peak).exp()).log()
+    return total / order
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A bound of exp(log), times the norm of the latest layers, which is not taken yet.
+
+    Putting that off lets BatchNorm fold into its neighbour and dense layers form a chain. A diagonal
+    scaling commutes with the slopes of elementwise activations, so it can cross them on the way.
+    """
+
+    key: str
+    norms: Norms | None  # None only checks that every operation has a rule
+    log: Tensor
+    weights: tuple[Tensor, ...] = ()  # a chain of matrices, or one kernel
+    convolution: Convolution | None = None
+    diagonal: Tensor | None = None  # waits for the next layer; never set together with weights
+    _settled: list[Tensor] = field(default_factory=list, init=False)
+
+    def settle(self) -> Tensor:
+        """The logarithm of the whole bound."""
+        if not self._settled:
+            gains: Sequence[float | Tensor] = []
+            if self.diagonal is not None:
+                gains = [self.diagonal.abs().amax()]
+            elif self.norms and self.convolution:
+                gains = [self.norms.convolution(self.key, self.convolution, self.weights[0])]
+            elif self.norms and self.weights:
+                gains = self.norms.dense(self.key, self.weights)
+            self._settled.append(sum(map(log_of, gains), self.log))
+        return self._settled[0]
+
+    def restart(self, log: Tensor) -> "Flow":
+        return Flow(self.key, self.norms, log)
+
+    def times(self, gain: float | Tensor) -> "Flow":
+        """After any operation with this Lipschitz constant."""
+        return self.restart(self.settle() + log_of(gain))
+
+    def sloped(self, steepest: float | Tensor) -> "Flow":
+        """After an elementwise function whose slope lies in [0, steepest]."""
+        return replace(self, log=self.log + log_of(steepest))
+
+    def scaled(self, key: str, diagonal: Tensor) -> "Flow":
+        """After an elementwise product with a constant."""
+        if diagonal.numel() == 1:
+            return self.sloped(diagonal.abs())
+        if not self.weights:
+            return replace(self, diagonal=diagonal if self.diagonal is None else diagonal * self.diagonal)
+        folded = _fold(diagonal, self.weights[-1], self.convolution, into_outputs=True)
+        if folded is None:
+            return replace(self.restart(self.settle()), diagonal=diagonal)
+        return replace(self, key=key, weights=(*self.weights[:-1], folded))
+
+    def through(self, key: str, weight: Tensor, convolution: Convolution | None = None) -> "Flow":
+        """After a dense layer on the last axis, or a convolution."""
+        if self.weights and not self.convolution and not convolution:
+            return replace(self, key=key, weights=(*self.weights, weight))
+        folded = (
+            None if self.diagonal is None else _fold(self.diagonal, weight, convolution, into_outputs=False)
+        )
+        if folded is None:
+            return Flow(key, self.norms, self.settle(), (weight,), convolution)
+        return Flow(key, self.norms, self.log, (folded,), convolution)
+
+
+def _fold(
+    diagonal: Tensor, weight: Tensor, convolution: Convolution | None, *, into_outputs: bool
+) -> Tensor | None:
+    """The weight with the scaling absorbed, if that varies along the channels alone."""
+    channel_axis = 1 - weight.ndim
+    if diagonal.ndim < -channel_axis or diagonal.shape[channel_axis] != diagonal.numel():
+        return None
+    groups, transposed = (convolution.groups, convolution.transposed) if convolution else (1, False)
+    blocks = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    shape = (groups, -1, 1, 1) if into_outputs != transposed else (groups, 1, -1, 1)
+    return (blocks * diagonal.reshape(shape)).reshape(weight.shape)

@@ -1,0 +1,181 @@
+"""Carries a Lipschitz bound from the input of a captured graph to its output."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from .._checks import check_number
+from .._models import unwrap
+from .capture import Captured, user_rule
+from .flow import LOG_ZERO, Flow, Norms, log_of
+from .rules import RULES, Call, NoBound, joined
+
+# These read the shape or the dtype of some arguments, and never their values.
+_SHAPE_ONLY = {
+    **dict.fromkeys(["zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"], "self"),
+    **dict.fromkeys(["view_as", "reshape_as", "expand_as", "type_as", "to"], "other"),
+}
+_REASONS = {"scaled_dot_product_attention": "attention has no Lipschitz constant on unbounded inputs"}
+
+
+def log_lipschitz(
+    captured: Captured,
+    model: nn.Module,
+    norms: Norms | None,
+    trained: Iterable[Tensor] = (),
+    *,
+    double: bool = False,
+) -> Tensor:
+    """ln L, differentiable in the `trained` parameters."""
+    return _Walk(captured, model, norms, {id(tensor) for tensor in trained}, double).run()
+
+
+class _Walk:
+    def __init__(
+        self, captured: Captured, model: nn.Module, norms: Norms | None, trained: set[int], double: bool
+    ):
+        self.captured, self.model, self.norms, self.trained, self.double = (
+            captured,
+            model,
+            norms,
+            trained,
+            double,
+        )
+        self.values: dict[fx.Node, Any] = {}
+        self.sharing: dict[fx.Node, list[fx.Node]] = {}  # the nodes that may share its memory
+        self.overwritten: dict[fx.Node, fx.Node] = {}
+
+    def run(self) -> Tensor:
+        *body, output = self.captured.graph.nodes
+        for node in body:
+            if node.op in ("placeholder", "get_attr"):
+                self.values[node] = self._source(node)
+            elif not _name(node).startswith(("_assert", "sym_constrain")):
+                self.values[node] = self._evaluate(node)
+        results = [self._read(node) for node in output.args[0] if isinstance(node, fx.Node)]
+        if not any(isinstance(result, Flow) for result in results):
+            return torch.tensor(LOG_ZERO, dtype=torch.float64)
+        return joined(results).settle()
+
+    def _source(self, node: fx.Node) -> Any:
+        if node.name in self.captured.tensor_names:
+            path, _, name = self.captured.tensor_names[node.name].rpartition(".")
+            tensor = getattr(self._module_at(path), name)
+            return tensor if id(tensor) in self.trained else tensor.detach()
+        if node.name in self.captured.constants:
+            return self.captured.constants[node.name]
+        return Flow(node.name, self.norms, log_of(1.0))
+
+    def _module_at(self, path: str) -> nn.Module:
+        module = self.model
+        for name in filter(None, path.split(".")):
+            module = unwrap(module.get_submodule(name))
+        return module
+
+    def _read(self, node: fx.Node) -> Any:
+        if node in self.overwritten:
+            reason = (
+                "it writes in place to memory that is read later under another name; write it out of place"
+            )
+            raise _refusal(self.overwritten[node], reason)
+        return self.values[node]
+
+    def _evaluate(self, node: fx.Node) -> Any:
+        name, nodes = _name(node), _arguments(node)
+        blind = nodes.get(_SHAPE_ONLY.get(name, ""))
+
+        def read(source: fx.Node) -> Any:
+            if source is blind and source is not nodes.get("self" if _SHAPE_ONLY[name] == "other" else ""):
+                fake = source.meta["val"]
+                return torch.zeros((), dtype=fake.dtype, device=fake.device).expand(fake.shape)
+            return self._read(source)
+
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), read)
+        flows = [value for value in map(read, node.all_input_nodes) if isinstance(value, Flow)]
+        try:
+            if flows:
+                call = Call(node, dict(fx.node.map_arg(nodes, read)), nodes, self.values)
+                result = self._bound(call, name)
+            else:
+                result = _constant(node, args, kwargs)
+        except NoBound as error:
+            raise _refusal(node, str(error)) from None
+        self._track_memory(node, name)
+        return result
+
+    def _bound(self, call: Call, name: str) -> Flow:
+        node, value = call.node, call.node.meta.get("val")
+        if node.target is operator.getitem:
+            flow = self.values[node.args[0]]  # type: ignore[index]
+        elif name == "ruled_module":
+            flow = call.x.times(self._ruled_gain(self._module_at(call["path"]), tuple(call.input_shape[1:])))
+        elif name in RULES:
+            flow = RULES[name](self._in_double(call) if self.double else call)
+        else:
+            raise NoBound(_REASONS.get(name, "no rule is known for it"))
+        if isinstance(value, Tensor) and not value.is_floating_point() and node.users:
+            raise NoBound("its result is not a real number that follows the input continuously")
+        return flow
+
+    def _in_double(self, call: Call) -> Call:
+        """So that folding rounds nothing away."""
+        floats = {
+            k: v.double() for k, v in call.args.items() if isinstance(v, Tensor) and v.is_floating_point()
+        }
+        return Call(call.node, call.args | floats, call.nodes, call.values)
+
+    def _ruled_gain(self, module: nn.Module, input_shape: tuple[int, ...]) -> float | Tensor:
+        rule = user_rule(module)
+        assert rule is not None
+        gain = rule(module, input_shape)
+        if not isinstance(gain, Tensor) or not gain.requires_grad:
+            return check_number(f"The result of the Lipschitz rule for {type(module).__name__}", gain)
+        return gain if any(id(p) in self.trained for p in module.parameters()) else gain.detach()
+
+    def _track_memory(self, node: fx.Node, name: str) -> None:
+        """An in-place write also changes each view of its target, which the graph does not show."""
+        schema = getattr(node.target, "_schema", None)
+        aliases = schema is not None and any(result.alias_info for result in schema.returns)
+        if not (aliases or "dropout" in name or node.target is operator.getitem):
+            return
+        source: Any = node.args[0]
+        shared = self.sharing[node] = self.sharing.setdefault(source, [source])
+        if schema is not None and schema.is_mutable:
+            for other in shared:
+                self.overwritten.setdefault(other, node)
+        shared.append(node)
+
+
+def _name(node: fx.Node) -> str:
+    name = getattr(node.target, "__name__", str(node.target)).split(".")[0]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def _arguments(node: fx.Node) -> dict[str, Any]:
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:
+        return {}
+    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) | node.kwargs
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema.arguments}
+
+
+def _constant(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    operation: Any = node.target
+    random = torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ())
+    if random and _arguments(node).get("train", True):
+        raise NoBound("it stays random in eval mode")
+    if getattr(getattr(operation, "_schema", None), "is_mutable", False):
+        args = (args[0].clone(), *args[1:])  # the target may be the user's own buffer
+    return operation(*args, **kwargs)
+
+
+def _refusal(node: fx.Node, reason: str) -> ValueError:
+    path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", "the model"))
+    place = f"{path!r} ({str(kind).rpartition('.')[2]})" if path else "the model's forward"
+    return ValueError(
+        f"No Lipschitz bound for {_name(node)} in {place}: {reason}. If you know the constant of a module "
+        "around it, use torchreg.register_lipschitz_rule. SpectralNorm and GradientPenalty need no bound."
+    )

@@ -1,0 +1,51 @@
+"""Penalties on a layer's weight as a matrix, with one row per output unit."""
+
+import torch
+from torch import Tensor
+
+from .._linalg.layouts import from_rows, singular_values, to_rows
+from .._penalty import WeightPenalty
+from .._selection import Weight
+from .._tensors import Scalar, squared, widen
+
+
+class _OnMatrix(WeightPenalty):
+    def _value_in(self, weight: Weight, tensor: Tensor) -> Tensor:
+        return self.value(to_rows(tensor, weight.module))
+
+    def _prox_in(self, weight: Weight, tensor: Tensor, step: Scalar) -> Tensor:
+        return from_rows(self.prox(to_rows(tensor, weight.module), step), tensor.shape, weight.module)
+
+
+class Nuclear(_OnMatrix):
+    """λ·Σ singular values. In proximal mode, under SGD, it lowers each layer's rank.
+
+    >>> Nuclear()(torch.tensor([[3.0, 0.0], [0.0, -1.0]]))
+    tensor(4.)
+    """
+
+    _takes_tensor_steps = False
+
+    def value(self, weight: Tensor) -> Tensor:
+        return singular_values(to_rows(widen(weight))).sum()
+
+    def prox(self, weight: Tensor, step: Scalar) -> Tensor:
+        if isinstance(step, Tensor) and step.numel() > 1:
+            raise ValueError("Nuclear has no proximal rule for a step size per weight. Pass one number.")
+        matrix = to_rows(widen(weight))
+        left, values, right = torch.linalg.svd(matrix.where(matrix.isfinite(), 0), full_matrices=False)
+        shrunk = (left * (values - step).clamp_min(0)) @ right
+        return shrunk.where(matrix.isfinite(), matrix).reshape(weight.shape).to(weight.dtype)
+
+
+class Orthogonal(_OnMatrix):
+    """λ·‖G − I‖²_F, where G is the smaller of W·Wᵀ and Wᵀ·W. It pulls every singular value to 1.
+
+    >>> Orthogonal()(torch.tensor([[2.0, 0.0, 0.0], [0.0, 1.0, 0.0]]))
+    tensor(9.)
+    """
+
+    def value(self, weight: Tensor) -> Tensor:
+        matrix = to_rows(widen(weight))
+        gram = matrix @ matrix.mH if len(matrix) <= matrix.shape[1] else matrix.mH @ matrix
+        return squared(gram - torch.eye(len(gram), dtype=gram.dtype, device=gram.device)).sum()

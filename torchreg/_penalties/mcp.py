@@ -1,0 +1,55 @@
+"""The minimax concave penalty."""
+
+import torch
+from torch import Tensor
+
+from .._checks import check_number
+from .._penalty import WeightPenalty
+from .._selection import Patterns, Weight
+from .._tensors import Scalar, widen
+
+
+class MCP(WeightPenalty):
+    """λ·Σ(|w| − w²/2t) up to |w| = t and t/2 beyond: L1's zeros without its bias on large weights.
+
+    >>> MCP(1.0, threshold=2.0)(torch.tensor([1.0, 10.0]))
+    tensor(1.7500)
+    """
+
+    _elementwise = True
+
+    def __init__(
+        self,
+        strength: float = 1.0,
+        *,
+        threshold: float,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        biases: bool = False,
+        norms: bool = False,
+    ) -> None:
+        super().__init__(strength, include=include, exclude=exclude, biases=biases, norms=norms)
+        self.threshold = check_number("threshold", threshold, positive=True)
+
+    def value(self, weight: Tensor) -> Tensor:
+        magnitude = widen(weight).abs().clamp_max(self.threshold)
+        return (magnitude - magnitude.square() / (2 * self.threshold)).sum()
+
+    def prox(self, weight: Tensor, step: Scalar) -> Tensor:
+        magnitude = weight.abs()
+        step = step if isinstance(step, Tensor) else magnitude.new_full((), step)
+        convex = step < self.threshold
+        firm = (magnitude - step).clamp_min(0) / torch.where(convex, 1 - step / self.threshold, 1)
+        # With a longer step the problem is concave up to the threshold: only 0 and w can be its minimum.
+        hard = magnitude * (magnitude.square() > step * self.threshold)
+        return weight.sgn() * torch.where(convex, firm.minimum(magnitude), hard)
+
+    def _prox_in(self, weight: Weight, tensor: Tensor, step: Scalar) -> Tensor:
+        # An adaptive step grows without limit as a weight settles, and would in the end knock out any
+        # weight. Those past the threshold feel no penalty, so they stay.
+        shrunk = self.prox(tensor, step)
+        per_weight = isinstance(step, Tensor) and step.ndim > 0
+        return torch.where(tensor.abs() > self.threshold, tensor, shrunk) if per_weight else shrunk
+
+    def _options(self) -> dict[str, object]:
+        return {"threshold": self.threshold}

@@ -1,0 +1,119 @@
+"""Precision and sharding: what every formula needs to know about a tensor."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+Scalar = float | Tensor
+"""A number, or a 0-d tensor where reading it would stall an accelerator."""
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in _HALF
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor in float32 or better."""
+    return tensor.float() if tensor.dtype in _HALF else tensor
+
+
+def squared(tensor: Tensor) -> Tensor:
+    return (tensor * tensor.conj()).real if tensor.is_complex() else tensor.square()
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """Keeps autocast from rounding matrix products."""
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+def under_transform() -> bool:
+    """Inside `torch.func`, tensors are wrappers that must be neither cached nor written to."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def eagerly(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Keeps torch.compile out of stateful code, without importing the compiler until it is in use."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return run(*args, **kwargs)
+
+    return call
+
+
+def host_scalar(value: Scalar) -> Scalar:
+    """A Python number, unless that would wait for an accelerator."""
+    return value.item() if isinstance(value, Tensor) and value.is_cpu else value
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    # Importing DTensor to test for it would add half a second to `import torchreg`.
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's shard. No communication."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """The full tensor, gathered from all ranks."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def shard_like(full: Tensor, like: Any) -> Tensor:
+    """The part of `full` that lines up with this rank's shard of `like`. No communication."""
+    if not is_sharded(like):
+        return full
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None).to_local()
+
+
+def sum_shards(part: Tensor, like: Any) -> Tensor:
+    """Adds up a value that each rank computed from its shard of `like`."""
+    if not is_sharded(like):
+        return part
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    placements = [Replicate() if placement.is_replicate() else Partial() for placement in like.placements]
+    total = DTensor.from_local(part.detach().clone(), like.device_mesh, placements).full_tensor()
+    return total + (part - part.detach())
+
+
+def add_scaled_(target: Tensor, source: Any, scale: Scalar) -> None:
+    """target += scale · source, shard by shard."""
+    if is_sharded(source):
+        source = source.redistribute(placements=target.placements)  # type: ignore[attr-defined]
+    if isinstance(scale, Tensor):
+        local(target).addcmul_(local(source), scale)
+    else:
+        local(target).add_(local(source), alpha=scale)
+
+
+def add_up(values: list[Tensor]) -> Tensor:
+    """The sum of 0-d tensors, which may lie on several devices."""
+    if len(values) < 2:
+        return values[0] if values else torch.zeros(())
+    return torch.stack([value.to(values[0].device) for value in values]).sum()
+
+
+def count_zeros(tensor: Tensor) -> Tensor:
+    part = local(tensor.detach())
+    return sum_shards(part.numel() - torch.count_nonzero(part), tensor)
+
+
+def share_of_zeros(tensors: list[Tensor]) -> float:
+    size = sum(tensor.numel() for tensor in tensors)
+    return int(add_up([count_zeros(tensor) for tensor in tensors])) / size if size else 0.0
