@@ -125,6 +125,7 @@ class WeightPenalty(Penalty):
 
     _elementwise: ClassVar[bool] = False  # it can work on each shard alone
     _smooth: ClassVar[bool] = False  # in a sum, it goes through the gradient although it has a prox
+    _makes_zeros: ClassVar[bool] = True
     _takes_tensor_steps: ClassVar[bool] = True
 
     def value(self, weight: Tensor) -> Tensor:
@@ -202,6 +203,10 @@ class WeightPenalty(Penalty):
             if size.limit is not None:
                 new = new.clamp(old - size.limit, old + size.limit)
             local(weight.tensor).copy_(new if self._by_shard else shard_like(new, weight.tensor))
+
+    def _split(self) -> "tuple[WeightPenalty, WeightPenalty] | None":
+        """Ω as a part for the prox and a part for the gradient, if its own prox is unstable under momentum."""
+        return None
 
     def _scopes(self) -> tuple[str, ...]:
         """The values of `per` for which `_project` is exact."""

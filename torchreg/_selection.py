@@ -39,7 +39,7 @@ class Slot:
 
     @property
     def trainable(self) -> bool:
-        return not self.owners or any(p.requires_grad for p in self.parameters.values())
+        return len(self.owners) == 0 or any(p.requires_grad for p in self.parameters.values())
 
     @property
     def kind(self) -> str | None:
@@ -49,11 +49,13 @@ class Slot:
             return "norms"
         if "bias" in self.attribute:
             return "biases"
-        flat = all(p.ndim < 2 and not nn.parameter.is_lazy(p) for p in self.parameters.values())
+        flat = all(
+            p.ndim < 2 and not isinstance(p, nn.UninitializedParameter) for p in self.parameters.values()
+        )
         return "norms" if flat else None
 
     def weight(self) -> Weight:
-        layer = self.owners[-1] if self.owners else None
+        layer = self.owners[-1] if len(self.owners) > 0 else None
         if layer is not None and self.computed:
             return Weight(self.name, layer, _compute(layer, self.attribute))
         return Weight(self.name, layer, self.parameters[self.attribute])
@@ -92,7 +94,7 @@ class Selector:
                 )
         chosen = [aliases[0] for aliases in places if self._chooses(aliases)]
         for slot in chosen:
-            if any(map(nn.parameter.is_lazy, slot.parameters.values())):
+            if any(isinstance(p, nn.UninitializedParameter) for p in slot.parameters.values()):
                 raise ValueError(f"{slot.name!r} is lazy and has no values yet. Run one forward pass first.")
         return chosen
 

@@ -56,7 +56,7 @@ class Context:
 
     step: int  # optimizer steps made so far
     strength: float  # the penalty's own, before the controller's factor
-    mode: str
+    makes_zeros: bool  # whether a proximal step can set weights to exactly zero
     omega: Callable[[], float]  # measures Ω now; the same on every rank
     sparsity: Callable[[], float]  # measures the selected weights' share of exact zeros
 
@@ -86,7 +86,7 @@ class _Feedback(Controller):
     _INTEGRAL_GAIN: float
     _PROPORTIONAL_GAIN: float
     _SMOOTHING: float
-    _RANGE = math.log(1e8)  # how far the factor may wander from 1; it bounds the way back
+    _LOWEST, _HIGHEST = math.log(1e-8), math.log(1e12)  # limits on the factor keep the way back short
 
     def start(self, context: Context) -> float:
         if context.strength == 0:
@@ -102,7 +102,7 @@ class _Feedback(Controller):
             self._error = previous + self._SMOOTHING * (error - previous)
             self._log_factor += self._INTEGRAL_GAIN * self._drive(self._error)
             self._log_factor += self._PROPORTIONAL_GAIN * (self._error - previous)
-            self._log_factor = min(max(self._log_factor, -2 * self._RANGE), self._RANGE)
+            self._log_factor = min(max(self._log_factor, self._LOWEST), self._HIGHEST)
         return math.exp(self._log_factor)
 
     def _drive(self, error: float) -> float:
@@ -147,7 +147,7 @@ class TargetSparsity(_Feedback):
     """
 
     _INTEGRAL_GAIN = 0.1
-    _PROPORTIONAL_GAIN = 2.0
+    _PROPORTIONAL_GAIN = 4.0
     _SMOOTHING = 0.3
     _FIRST_STRENGTH = 1e-7
 
@@ -157,10 +157,10 @@ class TargetSparsity(_Feedback):
             raise ValueError("fraction is 1, which would zero every weight. Pass a share such as 0.9.")
 
     def start(self, context: Context) -> float:
-        if context.mode != "proximal":
+        if not context.makes_zeros:
             raise ValueError(
-                f'TargetSparsity counts exact zeros, which mode="{context.mode}" never produces. '
-                'Use mode="proximal".'
+                "TargetSparsity counts exact zeros, which this hook never produces. "
+                'Use mode="proximal" with a penalty such as L1 or GroupLasso.'
             )
         return super().start(context) * self._FIRST_STRENGTH / context.strength
 

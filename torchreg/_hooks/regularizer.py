@@ -14,8 +14,11 @@ from .._penalty import Penalty
 from ..schedules import Context, Controller
 from .dispatch import Scaling, unwrap_optimizer
 from .handle import Handle, check_penalty
-from .modes import MODES
+from .modes import Decoupled, Gradient, Mode
 from .plan import Plan
+from .proximal import Proximal
+
+MODES: dict[str, type[Mode]] = {"gradient": Gradient, "decoupled": Decoupled, "proximal": Proximal}
 
 Schedule = Controller | Callable[[int], float]
 
@@ -148,7 +151,7 @@ class Regularizer(Handle):
         return Context(
             step=self.step,
             strength=self._penalty.strength,
-            mode=self._kind,
+            makes_zeros=self._mode.makes_zeros,
             omega=self._omega,
             sparsity=self._sparsity,
         )

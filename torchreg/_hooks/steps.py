@@ -55,6 +55,12 @@ def _adam(group: Group, lr: Scalar, count: Scalar) -> Step:
     return Step(lr * correction, accumulator, group["eps"] * correction)
 
 
+def _nadam(group: Group, lr: Scalar, count: Scalar) -> Step:
+    # It mixes the gradient and its average by 1 − μ now and μ next, which add up to more than 1 while μ rises.
+    now, following = (0.96 ** (t * group["momentum_decay"]) for t in (count, count + 1))
+    return _adam(group, lr * (1 + group["betas"][0] * (now - following) / 2), count)
+
+
 def _radam(group: Group, lr: Scalar, count: Scalar) -> Step:
     beta, count = group["betas"][1], float(count)
     correction = 1 - beta**count
@@ -84,7 +90,7 @@ RULES: dict[type, Rule] = {
     optim.SGD: _sgd,
     optim.Adam: _adam,
     optim.AdamW: _adam,
-    optim.NAdam: _adam,
+    optim.NAdam: _nadam,
     optim.RAdam: _radam,
     optim.Adamax: _adamax,
     optim.RMSprop: _rmsprop,
@@ -104,6 +110,10 @@ class StepSizes:
     def is_per_weight(self, group: Group) -> bool:
         """Whether η is a tensor in the long run. Raises if there is no rule."""
         return self._step(group, 1e9).accumulator is not None
+
+    def has_memory(self, group: Group) -> bool:
+        """Whether a step depends on earlier gradients."""
+        return self.is_per_weight(group) or (self._rule is _sgd and group["momentum"] > 0)
 
     def _step(self, group: Group, count: Scalar) -> Step:
         try:

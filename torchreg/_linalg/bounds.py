@@ -1,7 +1,7 @@
 """Upper bounds on operator norms, in float64 and from full eigendecompositions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -41,6 +41,17 @@ def chain_norms(matrices: Sequence[Tensor]) -> list[float]:
             unit = matrix / factors[-1]
             root = torch.linalg.cholesky(2 * torch.eye(len(unit)).to(unit) - unit @ unit.T)
     return factors
+
+
+def nonnegative_norm(affine: Callable[[Tensor], Tensor], shape: Sequence[int]) -> float:
+    """For a matrix A with no negative entry and any positive x, σ² ≤ max (AᵀA·x)/x (Collatz and Wielandt)."""
+    x = torch.ones(shape, dtype=torch.float64, device="cpu")
+    offset, adjoint = torch.func.vjp(affine, 0 * x)[:2]
+    for _ in range(8):
+        (image,) = adjoint(affine(x) - offset)
+        ratio = (image / x).where(x > 0, 0).max().item()  # x is 0 only at inputs that A never reads
+        x = image / (ratio or 1)
+    return math.sqrt(ratio)
 
 
 def is_written_out(convolution: Convolution, weight: Tensor) -> bool:

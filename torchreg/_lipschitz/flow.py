@@ -70,6 +70,16 @@ class Flow:
     def restart(self, log: Tensor) -> "Flow":
         return Flow(self.key, self.norms, log)
 
+    def scale_free(self) -> "Flow":
+        """The same bound, with a gradient only to the directions of the last layer's filters."""
+        weights = [weight.detach() for weight in self.weights]
+        if weights and not (self.convolution and self.convolution.transposed):
+            last = self.weights[-1]
+            squares = last.square().sum(list(range(1, last.ndim)), keepdim=True) + 1e-30
+            weights[-1] = last * (squares.detach() / squares).sqrt()
+        diagonal = None if self.diagonal is None else self.diagonal.detach()
+        return replace(self, log=self.log.detach(), weights=tuple(weights), diagonal=diagonal)
+
     def times(self, gain: float | Tensor) -> "Flow":
         """After any operation with this Lipschitz constant."""
         return self.restart(self.settle() + log_of(gain))

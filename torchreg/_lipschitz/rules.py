@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .._linalg.bounds import nonnegative_norm
 from .._linalg.convolution import Convolution
 from .._tensors import widen
 from .flow import Flow, log_norm
@@ -343,18 +344,12 @@ def _adaptive_max_pool(call: Call) -> Flow:
     "upsample_trilinear3d pad constant_pad_nd expand repeat tile repeat_interleave index index_select im2col unfold"
 )
 def _averaging(call: Call) -> Flow:
-    """For a matrix with no negative entry, σ² ≤ (largest row sum)·(largest column sum)."""
     x = call.x
     if any(isinstance(index, Flow) for index in call.args.get("indices", ())):
         raise NoBound("its indices depend on the input")
     if "torchreg_gain" not in call.node.meta:
         args, kwargs = fx.node.map_arg((call.node.args[1:], call.node.kwargs), lambda n: call.values[n].cpu())
         operation: Any = call.node.target
-        with torch.inference_mode(False):
-            ones = torch.ones(call.input_shape, dtype=torch.float64)
-            rows, adjoint = torch.func.vjp(lambda t: operation(t, *args, **kwargs), ones)[:2]
-            rows = rows - operation(0 * ones, *args, **kwargs)
-            call.node.meta["torchreg_gain"] = math.sqrt(
-                rows.abs().max() * adjoint(torch.ones_like(rows))[0].abs().max()
-            )
+        gain = nonnegative_norm(lambda tensor: operation(tensor, *args, **kwargs), call.input_shape)
+        call.node.meta["torchreg_gain"] = gain
     return x.times(call.node.meta["torchreg_gain"])

@@ -113,12 +113,19 @@ class _Walk:
         elif name == "ruled_module":
             flow = call.x.times(self._ruled_gain(self._module_at(call["path"]), tuple(call.input_shape[1:])))
         elif name in RULES:
+            if self._tracks_statistics(call):
+                # Shrinking what comes before only shrinks the running variance, and the bound stays.
+                call.args["input"] = call.x.scale_free()
             flow = RULES[name](self._in_double(call) if self.double else call)
         else:
             raise NoBound(_REASONS.get(name, "no rule is known for it"))
         if isinstance(value, Tensor) and not value.is_floating_point() and node.users:
             raise NoBound("its result is not a real number that follows the input continuously")
         return flow
+
+    def _tracks_statistics(self, call: Call) -> bool:
+        name = self.captured.tensor_names.get(getattr(call.nodes.get("running_var"), "name", ""))
+        return name is not None and self._module_at(name.rpartition(".")[0]).training
 
     def _in_double(self, call: Call) -> Call:
         """So that folding rounds nothing away."""

@@ -24,6 +24,7 @@ class Nuclear(_OnMatrix):
     tensor(4.)
     """
 
+    _makes_zeros = False
     _takes_tensor_steps = False
 
     def value(self, weight: Tensor) -> Tensor:

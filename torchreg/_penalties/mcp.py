@@ -5,8 +5,9 @@ from torch import Tensor
 
 from .._checks import check_number
 from .._penalty import WeightPenalty
-from .._selection import Patterns, Weight
+from .._selection import Patterns
 from .._tensors import Scalar, widen
+from .shrinkage import L1
 
 
 class MCP(WeightPenalty):
@@ -44,12 +45,23 @@ class MCP(WeightPenalty):
         hard = magnitude * (magnitude.square() > step * self.threshold)
         return weight.sgn() * torch.where(convex, firm.minimum(magnitude), hard)
 
-    def _prox_in(self, weight: Weight, tensor: Tensor, step: Scalar) -> Tensor:
-        # An adaptive step grows without limit as a weight settles, and would in the end knock out any
-        # weight. Those past the threshold feel no penalty, so they stay.
-        shrunk = self.prox(tensor, step)
-        per_weight = isinstance(step, Tensor) and step.ndim > 0
-        return torch.where(tensor.abs() > self.threshold, tensor, shrunk) if per_weight else shrunk
+    def _split(self) -> tuple[WeightPenalty, WeightPenalty] | None:
+        # MCP's prox pushes large weights outwards at once, while momentum answers late: they oscillate for ever.
+        return (L1(), _Concave(self.threshold)) if self._keeps(MCP, "prox") else None
 
     def _options(self) -> dict[str, object]:
         return {"threshold": self.threshold}
+
+
+class _Concave(WeightPenalty):
+    """MCP minus L1, which is smooth."""
+
+    _elementwise = True
+
+    def __init__(self, threshold: float) -> None:
+        super().__init__()
+        self.threshold = threshold
+
+    def value(self, weight: Tensor) -> Tensor:
+        inner = weight.abs().clamp_max(self.threshold)
+        return (inner * (inner / 2 - weight.abs())).sum() / self.threshold

@@ -25,6 +25,7 @@ class L2SP(WeightPenalty):
 
     _elementwise = True
     _smooth = True
+    _makes_zeros = False
 
     def __init__(
         self,

@@ -135,6 +135,7 @@ class L2(_Ball):
 
     _elementwise = True
     _smooth = True
+    _makes_zeros = False
 
     def value(self, weight: Tensor) -> Tensor:
         return squared(widen(weight)).sum()

@@ -1,0 +1,115 @@
+"""The tuned kernels against the plain formulas."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import torchreg
+from tests.support import assert_same_weights, mlp, pair, train
+from torchreg import L1, L2, ElasticNet
+
+each_penalty = pytest.mark.parametrize("tuned", [L1, L2, ElasticNet])
+
+
+def plain(tuned):
+    class Plain(tuned):
+        def value(self, weight):
+            return super().value(weight)
+
+        def prox(self, weight, step):
+            return super().prox(weight, step)
+
+    return Plain
+
+
+LAYOUTS = [
+    lambda: torch.randn(700, 801),
+    lambda: torch.randn(512, 1024).T,
+    lambda: torch.randn(256, 128, 3, 3).to(memory_format=torch.channels_last),
+    lambda: torch.randn(5, 6)[:, ::2],
+    lambda: torch.randn(()),
+    lambda: torch.randn(0, 3),
+]
+
+
+@each_penalty
+@pytest.mark.parametrize("mode", ["gradient", "decoupled", "proximal"])
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam, torch.optim.Adamax])
+def test_hooks_on_every_layout(tuned, mode, optimizer, device):
+    results = []
+    for penalty in (tuned, plain(tuned)):
+        torch.manual_seed(0)
+        weights = [make().to(device, torch.float64).requires_grad_() for make in LAYOUTS]
+        torchreg.attach(penalty(0.5), weights, stepper := optimizer(weights, lr=0.05), mode=mode)
+        for _ in range(2):
+            for weight in weights:
+                weight.grad = weight.detach().relu()  # exact zeros, where the step's limit applies
+            stepper.step()
+        results.append(weights)
+    assert_close(*results, atol=1e-9, rtol=0)
+    assert all(torch.equal(a == 0, b == 0) for a, b in zip(*results, strict=True))
+
+
+@each_penalty
+@given(layouts=st.lists(st.sampled_from(LAYOUTS), min_size=1, max_size=3))
+def test_loss_term_on_every_layout(tuned, device, layouts):
+    weights = [make().to(device).requires_grad_() for make in layouts]
+    values = tuned(0.3)(weights), plain(tuned)(0.3)(weights)
+    assert_close(*values, rtol=1e-5, atol=0)
+    assert_close(*(torch.autograd.grad(value, weights) for value in values))
+
+
+@each_penalty
+def test_every_kind_of_derivative(tuned):
+    weight = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(tuned(0.3), weight, check_forward_ad=True, check_batched_grad=True)
+    assert_close(torch.func.hessian(tuned())(weight), torch.autograd.functional.hessian(tuned(), weight))
+    assert_close(torch.vmap(tuned())(weight), torch.stack([tuned()(row) for row in weight]))
+
+
+@pytest.mark.parametrize("size", [30_000_000, 30_000_128])
+def test_large_sums_keep_their_accuracy(size, device):
+    weight = torch.full((size,), 0.1, device=device)
+    assert L1()(weight).item() == pytest.approx(0.1 * size, rel=1e-5)
+    assert L2()(weight).item() == pytest.approx(0.01 * size, rel=1e-5)
+
+
+def test_float16_sums_do_not_overflow(device):
+    assert (L1() + L2())(torch.ones(512, 512, dtype=torch.float16, device=device)) == 2 * 512**2
+
+
+@each_penalty
+def test_the_default_selection_compiles_to_one_graph(tuned):
+    torch.compiler.reset()
+    model, penalty = mlp(), tuned(0.1)
+    assert_close(torch.compile(lambda: penalty(model), backend="aot_eager", fullgraph=True)(), penalty(model))
+
+
+@pytest.mark.parametrize("mode", ["gradient", "proximal"])
+def test_compiled_hook_equals_the_eager_one_and_compiles_once(mode, device):
+    torch.compiler.reset()
+    models = pair(mlp(device=device))
+    for model, compile in zip(models, (True, False), strict=True):
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        torchreg.attach(
+            ElasticNet(0.01), model, optimizer, mode=mode, schedule=lambda n: 1 + n, compile=compile
+        )
+        train(model, optimizer, 1)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            train(model, optimizer, 12)
+    assert_same_weights(*models)
+
+
+def test_a_subclass_with_its_own_formula_gets_neither_the_kernels_nor_the_prox():
+    class Doubled(L1):
+        def value(self, weight):
+            return 2 * super().value(weight)
+
+    weight = torch.ones(1, requires_grad=True)
+    torchreg.attach(Doubled(), weight, optimizer := torch.optim.SGD([weight], 0.1))
+    optimizer.step()
+    assert weight.item() == pytest.approx(0.8)
+    with pytest.raises(ValueError, match="Doubled has none"):
+        torchreg.attach(Doubled(), weight, optimizer, mode="proximal")
