@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -144,12 +145,18 @@ def _scaling(optimizer: Any) -> Scaling:
     )
 
 
+@cache
+def _parents_with_a_step(kind: type) -> list[Any]:
+    return [cls for cls in kind.__mro__ if "step" in vars(cls) and cls is not Optimizer][1:]
+
+
 def _is_nested(optimizer: Optimizer) -> bool:
     """Whether this is `super().step()`, which fires the hooks again.
 
     The call stack is asked, because a counter would stay raised after an exception in `step`.
     """
-    if sum(hasattr(vars(cls).get("step"), "hooked") for cls in type(optimizer).__mro__) < 2:
+    parents = _parents_with_a_step(type(optimizer))
+    if not parents or not any(hasattr(parent.step, "hooked") for parent in parents):
         return False
     depth, frame = 0, inspect.currentframe()
     while frame is not None:

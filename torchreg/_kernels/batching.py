@@ -1,12 +1,15 @@
 """How much work one kernel call gets."""
 
+import threading
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 # On a CPU, a piece and its temporaries stay in cache, so several operations cost one pass over memory.
-CPU_PIECE = 1 << 18
+CPU_PIECE = 1 << 19
 _ACCELERATOR_PIECE = 1 << 22
+_scratch = threading.local()
 
 
 def spans(tensors: Sequence[Tensor]) -> Iterator[slice]:
@@ -37,3 +40,14 @@ def pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
 def _lengths(size: int) -> list[int]:
     count, rest = divmod(size, CPU_PIECE)
     return [CPU_PIECE] * count + [rest] * (rest > 0)
+
+
+def scratch_like(piece: Tensor) -> Tensor:
+    """Memory for one CPU temporary at a time. It is kept, because paging in fresh memory costs more than the work."""
+    size = piece.numel()
+    if not (1 << 15 < size <= CPU_PIECE and piece.dtype == torch.float32 and piece.is_contiguous()):
+        return torch.empty_like(piece)
+    if not hasattr(_scratch, "buffer"):
+        with torch.inference_mode(False):
+            _scratch.buffer = torch.empty(CPU_PIECE, dtype=torch.float32, device="cpu")
+    return _scratch.buffer.as_strided(piece.shape, piece.stride())

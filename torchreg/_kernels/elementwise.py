@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._step_size import StepSize
 from .._tensors import Scalar, add_up, is_half, is_sharded, local, under_transform, widen
-from .batching import pieces, spans
+from .batching import pieces, scratch_like, spans
 from .compiling import compile_kernels, compiled
 
 _softshrink = torch._C._nn.softshrink  # the public one has no `out`
@@ -61,17 +61,25 @@ def _power_sum(tensors: Sequence[Tensor], power: int) -> Tensor:
         if power == 2 and tensor.numel() % _BLOCK == 0 and tensor.is_contiguous() and not is_half(tensor):
             sums.append(torch.linalg.vector_norm(tensor.view(-1, _BLOCK), dim=1).square_().sum())
         else:
-            sums += [(widen(p).abs() if power == 1 else widen(p).square()).sum() for (p,) in pieces(tensor)]
+            for (piece,) in pieces(tensor):
+                piece = widen(piece)
+                sums.append((torch.abs if power == 1 else torch.square)(piece, out=scratch_like(piece)).sum())
     return add_up(sums)
 
 
 def _gradients(weights: Sequence[Tensor], scale: Scalar, l1: float, l2: float) -> Sequence[Tensor]:
-    if isinstance(scale, Tensor) and (torch.is_grad_enabled() or not torch._C._has_storage(scale)):
+    if torch.is_grad_enabled() or (isinstance(scale, Tensor) and not torch._C._has_storage(scale)):
         # A double or a batched backward pass.
         return [(scale * (l1 * w.sign() + 2 * l2 * w)).to(w.dtype) for w in weights]
     if not l1:
         return torch._foreach_mul(weights, 2 * l2 * scale)
-    gradients = torch._foreach_sign(weights)
+    if weights[0].is_cpu and not l2:
+        gradients = [torch.empty_like(weight) for weight in weights]
+        for pair in zip(weights, gradients, strict=True):
+            for weight, gradient in pieces(*pair):
+                torch.sign(weight, out=gradient).mul_(scale)
+        return gradients
+    gradients = torch._foreach_sign(weights)  # type: ignore[assignment]
     if l2:
         torch._foreach_add_(gradients, weights, alpha=2 * l2 / l1)
     torch._foreach_mul_(gradients, l1 * scale)
@@ -88,11 +96,14 @@ def add_gradient(
     elif compile_kernels.get():
         compiled(_add_gradient)(weights, targets, _as_tensor(scale, weights[0]), l1, l2)
     elif weights[0].is_cpu:
-        scratch, factor = _Scratch(weights[0]), float(scale)
+        factor = float(scale)
+        apart = weights[0].data_ptr() != targets[0].data_ptr() and weights[0].numel() > 0
         for pair in zip(weights, targets, strict=True):
             for weight, target in pieces(*pair):
-                signs = torch.sign(weight, out=scratch.like(weight))
-                if l2:
+                if l2 and apart:  # first, because reading two tensors at once makes the best use of memory
+                    target.add_(weight, alpha=2 * l2 * factor)
+                signs = torch.sign(weight, out=scratch_like(weight))
+                if l2 and not apart:
                     target.add_(weight, alpha=2 * l2 * factor)
                 target.add_(signs, alpha=l1 * factor)
     else:
@@ -185,12 +196,14 @@ def _threshold_unevenly(
     weights: list[Tensor], accumulators: list[Tensor], rate: float, eps: float, limit: float, root: bool
 ) -> None:
     """A threshold of rate/d on w is a threshold of rate on w·d, which one kernel can apply."""
-    scratch = _Scratch(weights[0])
-    eps_tensor = _as_tensor(eps, weights[0])
+    offset, one = _as_tensor(eps, weights[0]), _as_tensor(1.0, weights[0])
     for pair in zip(weights, accumulators, strict=True):
         for weight, accumulator in pieces(*pair):
-            spread = scratch.like(weight)
-            torch.add(torch.sqrt(accumulator, out=spread) if root else accumulator, eps_tensor, out=spread)
+            spread = scratch_like(weight)
+            if root:  # rsqrt is a vector instruction, where sqrt is a slower library call
+                torch.addcdiv(offset, one, torch.rsqrt(accumulator, out=spread), out=spread)
+            else:
+                torch.add(accumulator, offset, out=spread)
             weight.mul_(spread.clamp_min_(rate / limit))
             _softshrink(weight, rate, out=weight).div_(spread)
 
@@ -199,15 +212,3 @@ def _as_tensor(number: Scalar, like: Tensor) -> Tensor:
     """As a float, a changing number would recompile the kernel at every step."""
     dtype = torch.float32 if is_half(like) else like.dtype
     return number.to(dtype) if isinstance(number, Tensor) else like.new_full((), number, dtype=dtype)
-
-
-class _Scratch:
-    """One buffer for all pieces: it stays in cache, where fresh memory would have to be paged in."""
-
-    def __init__(self, like: Tensor) -> None:
-        self._buffer = like.new_empty(0)
-
-    def like(self, tensor: Tensor) -> Tensor:
-        if tensor.is_contiguous():
-            return self._buffer.resize_(tensor.shape)
-        return self._buffer.resize_as_(tensor, memory_format=torch.preserve_format)

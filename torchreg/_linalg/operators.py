@@ -10,6 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from .._kernels.products import thin_product
 from .._tensors import under_transform
 from .convolution import Convolution, frequency_grid, tap_positions
 
@@ -66,8 +67,8 @@ class Matrix(Operator):
 
     def gram(self, x: Tensor, state: State) -> tuple[Tensor, Tensor]:
         matrix = self.weight.detach()
-        z = x @ matrix
-        return z, z @ matrix.mH
+        z = thin_product(x, matrix)
+        return z, thin_product(z, matrix.mH)
 
     def pairing(self, left: Tensor, right: Tensor, sigma: Tensor, state: State) -> Tensor:
         return (left @ self.weight @ right.mH).real.sum()

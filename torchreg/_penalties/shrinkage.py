@@ -24,8 +24,12 @@ class _Shrinkage(WeightPenalty):
         raise NotImplementedError
 
     def _is_tuned(self, weights: Sequence[Weight], *methods: str) -> bool:
-        own = next(cls for cls in type(self).__mro__ if "_mixture" in vars(cls))
-        return self._keeps(own, "value", *methods) and not any(w.tensor.is_complex() for w in weights)
+        for weight in weights:
+            if weight.tensor.is_complex():
+                return False
+        return type(self) in (L1, L2, ElasticNet) or any(
+            isinstance(self, cls) and self._keeps(cls, "value", *methods) for cls in (L1, L2, ElasticNet)
+        )
 
     def _total(self, model: Resolved, weights: Sequence[Weight]) -> Tensor:
         tensors = [weight.tensor for weight in weights]
