@@ -1,0 +1,52 @@
+"""Time and memory of one call."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+Action = Callable[[], object]
+
+
+def seconds(action: Action, device: torch.device) -> float:
+    wait = (lambda: None) if device.type == "cpu" else torch.accelerator.synchronize
+    wait()
+    start = time.perf_counter()
+    action()
+    wait()
+    return time.perf_counter() - start
+
+
+def ratios(
+    actions: Mapping[str, Action], unit: Action, reset: Action, device: torch.device, budget: float
+) -> tuple[dict[str, float], float]:
+    """Each action's median cost in units, and the unit's seconds. They take turns, so that drift cancels."""
+    for action in [unit, *actions.values()] * 2:
+        action()
+    units: list[float] = []
+    costs: dict[str, list[float]] = {name: [] for name in actions}
+    deadline = time.perf_counter() + budget
+    while len(units) < 5 * len(actions) or time.perf_counter() < deadline:
+        reset()
+        for name, action in actions.items():
+            unit()
+            units.append(seconds(unit, device))
+            costs[name].append(seconds(action, device) / units[-1])
+    return {name: statistics.median(values) for name, values in costs.items()}, statistics.median(units)
+
+
+def extra_bytes(action: Action, device: torch.device) -> int:
+    """The peak of what PyTorch allocates during the call."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        action()
+        return torch.cuda.max_memory_allocated(device) - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        action()
+    events = recording.profiler.kineto_results.events()  # type: ignore[union-attr]
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    return max(accumulate((change for _, change in changes), initial=0))
