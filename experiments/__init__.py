@@ -1,0 +1,1 @@
+"""The `torchreg` command. Only its flags and output files are public."""

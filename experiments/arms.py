@@ -1,0 +1,181 @@
+"""An arm's YAML, turned into a callback, a tuning knob and code to paste."""
+
+import copy
+import inspect
+import json
+import pkgutil
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+from torch import nn
+
+import torchreg
+from torchreg.lightning import Constrain, Regularize
+
+from .errors import UserError
+from .settings import Parser, unknown_key
+
+_KEYS = {Regularize: ("penalty", "mode", "schedule", "precondition", "compile"), Constrain: ("penalty", "bound", "per")}
+_RESERVED = ("tuning", "results.json", "curves.png", "tuning.png")
+# The middle of the first five strengths that --tune tries, two decades in all.
+_TYPICAL = {"L1": 1e-3, "L2": 3.2e-3, "ElasticNet": 1e-3, "SpectralNorm": 3.2e-2, "GroupLasso": 1e-3, "MCP": 1e-3}
+_TYPICAL |= {"Nuclear": 1e-2, "Orthogonal": 1e-2, "L2SP": 3.2e-3}
+
+Spec = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    spec: Spec  # plain data with every default spelled out; empty for no regularizer
+
+    @classmethod
+    def parse(cls, name: str, written: Any, input_shape: tuple[int, ...]) -> Self:
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+=-]{0,63}", name) or name.lower() in _RESERVED:
+            raise UserError(
+                f"The arm name {name!r} cannot be its folder's name. Use up to 64 letters, digits and . _ + = -, "
+                f"in quotes if it looks like a number, and none of {', '.join(_RESERVED)}."
+            )
+        if written in (None, {}):
+            return cls(name, {})
+        if not isinstance(written, dict):
+            raise UserError(f"The arm {name!r} must be a mapping, such as {{penalty: {{class_path: L2}}}}.")
+        kind = Constrain if "bound" in written or "per" in written else Regularize
+        for key in written.keys() - set(_KEYS[kind]):
+            raise unknown_key(key, f"the arm {name!r}", _KEYS[kind] if kind is Constrain else [*_KEYS[kind], "bound", "per"])
+        spec = {key: _expanded(value) if key in ("penalty", "schedule") else value for key, value in written.items()}
+        for part in _classes(spec):
+            missing = {"torchreg.Lipschitz": {"input_shape": list(input_shape)}, "torchreg.L2SP": {"reference": {}}}
+            part["init_args"] = missing.get(part["class_path"], {}) | (part.get("init_args") or {})
+        try:
+            return cls(name, json.loads(_parser(kind).dump(_parser(kind).parse_object(spec), format="json")))
+        except UserError as error:
+            raise UserError(f"In the arm {name!r}: {error}") from None
+
+    def callback(self, model: nn.Module, prefix: str = "") -> Regularize | Constrain | None:
+        """`prefix` is the model's name within the LightningModule."""
+        if not self.spec:
+            return None
+        spec, kind = copy.deepcopy(self.spec), Constrain if "bound" in self.spec else Regularize
+        for part in _classes(spec):
+            for key in {"include", "exclude"} & part.get("init_args", {}).keys():
+                part["init_args"][key] = _prefixed(part["init_args"][key], prefix)
+        parsed = _parser(kind).parse_object(spec)
+        for part in _namespaces(parsed.penalty):
+            if part.class_path == "torchreg.L2SP":
+                part.init_args.reference = model.state_dict(prefix=prefix)
+        built = _parser(kind).instantiate(parsed)
+        return kind(**{key: built[key] for key in _KEYS[kind]})
+
+    @property
+    def strength(self) -> float:
+        return self.spec["penalty"].get("init_args", {}).get("strength", 1.0) if self.spec else 0.0
+
+    @property
+    def knob(self) -> str | None:
+        """What --tune searches. A controller finds its own strength."""
+        if not self.spec or (self.spec.get("schedule") or {}).get("class_path", "").endswith(("Budget", "TargetSparsity")):
+            return None
+        if "bound" in self.spec:
+            return "bound"
+        arguments = self.spec["penalty"].get("init_args", {})
+        if self.spec["penalty"]["class_path"] == "torchreg.Lipschitz":
+            return "target"
+        return "strength" if "strength" in arguments else "scale" if "penalties" in arguments else None
+
+    @property
+    def first_guess(self) -> float:
+        if self.knob == "strength":
+            return _TYPICAL.get(self.spec["penalty"]["class_path"].removeprefix("torchreg."), self.strength or 1e-3)
+        return (self.spec | self.spec["penalty"]["init_args"]).get(str(self.knob), 1.0)
+
+    def tuned(self, value: float) -> "Arm":
+        spec = copy.deepcopy(self.spec)
+        if self.knob == "scale":
+            for part in _classes(spec["penalty"]):
+                if "strength" in part["init_args"]:
+                    part["init_args"]["strength"] = float(f"{value * part['init_args']['strength']:.3g}")
+        else:
+            (spec if self.knob == "bound" else spec["penalty"]["init_args"])[self.knob] = value
+        return Arm(self.name, spec)
+
+    def code(self) -> list[str]:
+        """Lines for a plain loop, with the Lightning form in a comment."""
+        kind = Constrain if "bound" in self.spec else Regularize
+        options = "".join(f", {text}" for text in _arguments(kind, self.spec | {"penalty": None}, skip="penalty"))
+        modules = {part["class_path"].rpartition(".")[0] for part in _classes(self.spec)} - {"torchreg.schedules"}
+        modules |= {"torchreg"} | ({"torch"} if '"torch.nn.' in json.dumps(self.spec) else set())
+        return [
+            f"import {', '.join(sorted(modules))}",
+            f"penalty = {_code(self.spec['penalty'])}",
+            f"torchreg.{'constrain' if kind is Constrain else 'attach'}(penalty, model, optimizer{options})",
+            f"# In Lightning, use the callback torchreg.lightning.{kind.__name__}(penalty{options})",
+        ]
+
+
+@cache
+def _parser(kind: type) -> Parser:
+    parser = Parser(exit_on_error=False)
+    parser.add_class_arguments(kind, skip={"optimizer_index", "name"})
+    return parser
+
+
+def _expanded(spec: Any) -> Any:
+    """`L2` stands for {class_path: torchreg.L2}."""
+    if isinstance(spec, list):
+        return list(map(_expanded, spec))
+    spec = {"class_path": spec} if isinstance(spec, str) else spec
+    if not isinstance(spec, dict):
+        return spec
+    for key in spec.keys() - {"class_path", "init_args"}:
+        raise unknown_key(key, spec.get("class_path", "a penalty or schedule"), ["class_path", "init_args"])
+    path, arguments = str(spec.get("class_path")), spec.get("init_args") or {}
+    if not isinstance(arguments, dict):
+        raise UserError(f"The init_args of {path} must be a mapping, such as {{strength: 0.001}}.")
+    if "." not in path:
+        path = f"torchreg.schedules.{path}" if path in torchreg.schedules.__all__ else f"torchreg.{path}"
+    return {"class_path": path, "init_args": {k: _expanded(v) if k == "penalties" else v for k, v in arguments.items()}}
+
+
+def _classes(spec: Any) -> Iterator[Spec]:
+    if isinstance(spec, dict) and "class_path" in spec:
+        yield spec
+    for part in spec.values() if isinstance(spec, dict) else spec if isinstance(spec, list) else ():
+        yield from _classes(part)
+
+
+def _namespaces(penalty: Any) -> Iterator[Any]:
+    yield penalty
+    for part in penalty.get("init_args.penalties") or ():
+        yield from _namespaces(part)
+
+
+def _is_type(pattern: str) -> bool:
+    try:
+        return isinstance(pkgutil.resolve_name(pattern), type)
+    except (ImportError, AttributeError, ValueError):
+        return False
+
+
+def _prefixed(patterns: Any, prefix: str) -> Any:
+    if isinstance(patterns, list):
+        return [_prefixed(pattern, prefix) for pattern in patterns]
+    return patterns if patterns is None or _is_type(patterns) else prefix + patterns
+
+
+def _arguments(function: Callable[..., Any], given: Spec, skip: str = "") -> list[str]:
+    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+    changed = {k: v for k, v in given.items() if k != skip and v != defaults.get(k, inspect.Parameter.empty)}
+    return [f"{key}={'model.state_dict()' if key == 'reference' else _code(value)}" for key, value in changed.items()]
+
+
+def _code(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_code, value))}]"
+    if isinstance(value, dict) and "class_path" in value:
+        arguments = _arguments(pkgutil.resolve_name(value["class_path"]), value.get("init_args", {}))
+        return f"{value['class_path']}({', '.join(arguments)})"
+    return value if isinstance(value, str) and value.startswith("torch.nn.") else repr(value)

@@ -1,0 +1,53 @@
+"""The `torchreg` command."""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import settings
+from .errors import UserError
+
+STUDIES = ("polynomial", "logistic", "path", "prior", "lipschitz")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="torchreg", description="Experiments that show overfitting and its cures.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("compare", help="compare regularizers on a model and data", add_help=False)
+    study = commands.add_parser("study", help="draw one idea as a picture")
+    study.add_argument("name", choices=STUDIES)
+    study.add_argument("--out", type=Path, help="the output folder; by default a new one under runs/")
+    options, rest = parser.parse_known_args(argv)
+    try:
+        # These import torch, so they wait until the flags are known to be good.
+        if options.command == "compare":
+            chosen = settings.parse(rest)
+            _quieten_frameworks()
+            from .compare import compare
+
+            compare(chosen)
+        else:
+            parser.parse_args(argv)
+            _quieten_frameworks()
+            from .studies import run_study
+
+            run_study(options.name, options.out)
+    except (UserError, OSError) as error:
+        print(f"torchreg: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command continues from the finished runs.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _quieten_frameworks() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    import lightning  # noqa: F401  # it sets its own log level on import
+
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"lightning\.")

@@ -1,0 +1,64 @@
+"""Examples that are fetched a batch at a time, wherever they lie."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from ..errors import UserError
+
+Batch = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Examples:
+    fetch: Callable[[Tensor], Batch]
+    rows: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, positions: Tensor) -> Batch:
+        return self.fetch(self.rows[positions])
+
+    def subset(self, positions: Tensor) -> "Examples":
+        return Examples(self.fetch, self.rows[positions])
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where `val` or `test` is missing, it is held out of `train`."""
+
+    train: Examples
+    val: Examples | None = None
+    test: Examples | None = None
+    classes: int | None = None
+    test_size: int | None = None
+    batch_size: int = 64
+    note: str = ""
+    fingerprint: str = ""  # changes when the files do
+    datamodule: LightningDataModule | None = None
+    in_memory: bool = False
+    workers: int = 0
+
+
+@dataclass(frozen=True)
+class OneByOne:
+    """Fetches from a map-style Dataset."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any] = default_collate
+
+    def __call__(self, rows: Tensor) -> Batch:
+        batch = self.collate([self.dataset[row] for row in rows.tolist()])
+        if not (isinstance(batch, Sequence) and len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
+            raise UserError("Each batch must be a pair of tensors, (inputs, targets). Have the collate_fn return that.")
+        return batch[0], batch[1]
+
+
+def in_memory(inputs: Tensor, targets: Tensor, prepare: Callable[[Tensor], Tensor] = lambda x: x) -> Examples:
+    return Examples(lambda rows: (prepare(inputs[rows]), targets[rows]), torch.arange(len(inputs)))

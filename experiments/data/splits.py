@@ -1,0 +1,157 @@
+"""One seed's split, label noise and batch order, as a LightningDataModule."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from ..errors import UserError
+from ..settings import Settings
+from .examples import Batch, Examples, Source
+
+_HELD_OUT = 0.15
+
+
+def _shuffled(count: int, *seed: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(seed).permutation(count))
+
+
+def _hold_out(pool: Examples, count: int, *seed: int) -> tuple[Examples, Examples]:
+    order = _shuffled(len(pool), *seed)
+    return pool.subset(order[:count]), pool.subset(order[count:])
+
+
+class Problem:
+    """What all seeds share. That includes the test set, so no seed tunes on what another is tested on."""
+
+    def __init__(self, source: Source, settings: Settings) -> None:
+        self.source, self.settings, self.pool = source, settings, source.train
+        share = max(1, round(_HELD_OUT * len(self.pool)))
+        if source.test is None:
+            self.test, self.pool = _hold_out(self.pool, source.test_size or share, 0, 0)
+        else:
+            self.test = source.test
+        self.val_size = settings.val_size or (share if source.val is None else len(source.val))
+        available = len(self.pool) - (self.val_size if source.val is None else 0)
+        self.train_size = settings.train_size or available
+        if source.test_size and self.train_size > available:  # digits: a larger training set eats into the test set
+            count = max(share, len(source.train) - self.val_size - self.train_size)
+            self.test, self.pool = _hold_out(source.train, count, 0, 0)
+            available = len(self.pool) - self.val_size
+        if not 0 < self.train_size <= available or not self.test or not 0 < self.val_size <= len(source.val or self.pool):
+            raise UserError(
+                f"{settings.data} has too few examples for {max(self.train_size, 1):,} to train on, {self.val_size:,} to "
+                f"validate on and {len(self.test):,} to test on. Lower --train-size or --val-size, or add examples."
+            )
+        self.batch_size = settings.batch_size or source.batch_size
+        inputs, targets = self.example = self.prepare(self.pool[torch.arange(min(2, len(self.pool)))])
+        self.input_shape = tuple(inputs.shape[1:])
+        self.task = settings.task or ("regression" if targets.is_floating_point() else "classification")
+        if self.task == "classification" and targets[0].numel() > 1:
+            raise UserError(f"Each example needs one class index, not targets of shape {tuple(targets.shape[1:])}.")
+        if settings.label_noise and (self.task == "regression" or self.outputs < 2):
+            raise UserError("label_noise flips class labels, so it needs classification. Leave it at 0.")
+
+    @cached_property
+    def outputs(self) -> int:
+        if self.task == "regression":
+            return self.example[1][0].numel()
+        if self.source.classes:
+            return self.source.classes
+        parts = [part for part in (self.pool, self.source.val, self.test) if part]
+        labels = torch.cat([part[rows][1].flatten() for part in parts for rows in torch.arange(len(part)).split(256)])
+        if labels.min() < 0 or (labels != labels.long()).any():
+            raise UserError("Class labels must be whole numbers from 0. For other targets, pass --task regression.")
+        return max(int(labels.max()) + 1, 2)
+
+    def prepare(self, batch: Batch) -> Batch:
+        (inputs, targets), size = batch, self.settings.image_size
+        if size and inputs.ndim == 4 and inputs.shape[2:] != (size, size):
+            inputs = torch.nn.functional.interpolate(inputs, (size, size), mode="bilinear", antialias=True)
+        return inputs, targets
+
+    def sizes(self) -> dict[str, int]:
+        return {"train": self.train_size, "val": self.val_size, "test": len(self.test)}
+
+
+@dataclass(frozen=True)
+class _Split:
+    problem: Problem
+    examples: Examples
+    label_shifts: Tensor | None = None
+
+    def __getitem__(self, positions: Tensor) -> Batch:
+        inputs, targets = self.problem.prepare(self.examples[positions])
+        if self.label_shifts is not None:
+            targets = (targets.flatten() + self.label_shifts[positions]) % self.problem.outputs
+        return inputs, targets
+
+
+@dataclass
+class _TrainingOrder:
+    """Every rank draws the same batches and takes its share of each, so DDP trains as one process does."""
+
+    count: int
+    batch_size: int
+    seed: int
+    rank: int = 0
+    ranks: int = 1
+    epoch: int = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        full, rest = divmod(self.count, self.batch_size)
+        return max(1, full + (rest >= 2 * self.ranks))  # BatchNorm cannot train on one example
+
+    def __iter__(self) -> Iterator[Tensor]:
+        batches = _shuffled(self.count, self.seed, 3, self.epoch).split(self.batch_size)
+        return (batch[self.rank :: self.ranks] for batch in batches[: len(self)])
+
+
+class Splits(LightningDataModule):
+    def __init__(self, problem: Problem, seed: int) -> None:
+        super().__init__()
+        self.problem = problem
+        val, rest = _hold_out(problem.source.val or problem.pool, problem.val_size, seed, 1)
+        train = _hold_out(problem.pool, problem.train_size, seed, 2)[0] if problem.source.val else rest
+        train = train.subset(torch.arange(problem.train_size))
+        self._splits = {"train": _Split(problem, train), "val": _Split(problem, val), "test": _Split(problem, problem.test)}
+        if flipped := round(problem.settings.label_noise * len(train)):
+            shifts = torch.zeros(len(train), dtype=torch.long)
+            shifts[:flipped] = torch.from_numpy(np.random.default_rng((seed, 4)).integers(1, problem.outputs, flipped))
+            self._splits["train"] = replace(self._splits["train"], label_shifts=shifts)
+        self.order = _TrainingOrder(len(train), problem.batch_size, seed)
+
+    def _loader(self, split: str, batches: Any) -> DataLoader[Batch]:
+        examples: Any = self._splits[split]
+        workers = self.problem.source.workers
+        return DataLoader(examples, batch_size=None, sampler=batches, num_workers=workers)
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        assert self.trainer is not None
+        self.order.rank, self.order.ranks = self.trainer.global_rank, self.trainer.world_size
+        if self.problem.source.datamodule is not None:
+            self.problem.source.datamodule.trainer = self.trainer
+        return self._loader("train", self.order)
+
+    def evaluation_batches(self, split: str, rank: int = 0, ranks: int = 1) -> DataLoader[Batch]:
+        """This rank's share, with none of the repeats that a DistributedSampler pads with."""
+        small = self.problem.source.in_memory and np.prod(self.problem.input_shape) <= 1024
+        size = max(self.problem.batch_size, 512 if small else 0)
+        return self._loader(split, torch.arange(len(self._splits[split].examples)).split(size)[rank::ranks])
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        own = self.problem.source.datamodule
+        return batch if own is None else own.on_before_batch_transfer(batch, dataloader_idx)
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        own = self.problem.source.datamodule
+        return batch if own is None else own.on_after_batch_transfer(batch, dataloader_idx)

@@ -1,0 +1,29 @@
+# The settings of `torchreg compare`. A data set's preset, then --config, then flags override them.
+data: digits
+model: mlp
+epochs: 50
+optimizer: adam
+lr: 3.0e-3
+lr_decay: none
+label_noise: 0.0
+seeds: [0, 1, 2]
+tune_seeds: [100, 101]
+
+# The strengths and the target come from `torchreg compare --tune` on digits.
+arms:
+  none: {}
+  l2:
+    penalty: {class_path: L2, init_args: {strength: 5.6e-3}}
+  l1:
+    penalty: {class_path: L1, init_args: {strength: 1.8e-3}}
+    mode: proximal
+    # Without a warm-up, the prox zeroes the network before it has learnt anything.
+    schedule: &warm-up {class_path: Linear, init_args: {start: 0, end: 1, steps: 100}}
+  elastic-net:
+    penalty: {class_path: ElasticNet, init_args: {strength: 3.2e-3}}
+    mode: proximal
+    schedule: *warm-up
+  spectral:
+    penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-2}}
+  lipschitz:
+    penalty: {class_path: Lipschitz, init_args: {strength: 1.0, target: 3.0}}

@@ -1,0 +1,92 @@
+"""The output folder of a comparison. A finished run is on disk before the next one starts."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from .errors import UserError
+
+FORMAT = 1
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Whole or not at all, even if the process is killed."""
+    draft = path.with_name(f".{path.name}.draft")
+    with draft.open("w", encoding="utf-8") as file:
+        json.dump(content, file, indent=1, allow_nan=False)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+class Store:
+    def __init__(self, out: str | None, config: dict[str, Any], *, writes: bool) -> None:
+        """Under DDP, each rank keeps the results in memory and only the first one `writes`."""
+        self.config, self.writes = json.loads(json.dumps(config)), writes
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()
+        self.folder = Path(out).expanduser() if out else Path("runs", f"compare-{digest[:8]}")
+        self._file = self.folder / "results.json"
+        self.results = self._read()
+
+    def _read(self) -> dict[str, Any]:
+        if self.folder.exists() and not self.folder.is_dir():
+            raise UserError(f"{self.folder} is a file. Choose a folder with --out.")
+        if not self._file.exists():
+            for name in ("curves.png", "tuning.png", *self.config["arms"]):
+                if (self.folder / name).exists():
+                    raise UserError(f"{self.folder / name} exists and is not this comparison's. Choose another --out.")
+            return {"format": FORMAT, "config": self.config, "runs": [], "trials": [], "tuned": {}}
+        try:
+            results = json.loads(self._file.read_bytes())
+            version, saved, _ = results["format"], dict(results["config"]), results["runs"]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{self._file} is not a comparison's results. Choose another --out.") from None
+        if version != FORMAT:
+            raise UserError(f"{self._file} has format {version}. Upgrade torchreg, or choose another --out.")
+        if differences := [key for key in self.config | saved if saved.get(key) != self.config.get(key)]:
+            raise UserError(
+                f"{self.folder} holds a comparison with other settings ({', '.join(differences)}). "
+                "Repeat its command to continue it, or choose another --out."
+            )
+        return results
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        if not self.writes:
+            yield
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another comparison is running in {self.folder}. Wait, or choose another --out.") from None
+        with lock:
+            self.results = self._read()
+            if not self._file.exists():
+                self.save()
+            yield
+
+    def find(self, kind: str, **keys: Any) -> dict[str, Any] | None:
+        return next((record for record in self.results[kind] if keys.items() <= record.items()), None)
+
+    def add(self, kind: str, record: dict[str, Any]) -> dict[str, Any]:
+        self.results[kind].append(record)
+        self.save()
+        return record
+
+    def save(self) -> None:
+        if self.writes:
+            write_json(self._file, self.results)
+
+    def fresh_run_folder(self, arm: str, seed: int) -> Path:
+        """Without the events of an unfinished attempt, which TensorBoard would draw over the new ones."""
+        folder = self.folder / arm / f"seed-{seed}"
+        for events in folder.glob("events.out.tfevents.*") if self.writes else ():
+            events.unlink()
+        return folder
