@@ -18,8 +18,13 @@ _TRAINING_STEP = "resnet18_step"
 def weights_table(name: str, cases: list[Case], device: torch.device, budget: float) -> None:
     bench = Bench(MODELS[name]().to(device))
     sizes = [weight.numel() for weight in bench.weights]
-    print(f"\n{name}: {sum(sizes):,} weights in {len(sizes)} tensors, the largest of {4 * max(sizes) / 1e6:.2f} MB\n")
-    print("| Case | torchreg | By hand | Keras | Target on ResNet-50 | Extra MB | By hand MB | One pass, ms |")
+    print(
+        f"\n{name}: {sum(sizes):,} weights in {len(sizes)} tensors, the largest of "
+        f"{4 * max(sizes) / 1e6:.2f} MB\n"
+    )
+    print(
+        "| Case | torchreg | By hand | Keras | Target on ResNet-50 | Extra MB | By hand MB | One pass, ms |"
+    )
     print("|---" * 8 + "|")
     for case in cases:
         torch.compiler.reset()
@@ -28,7 +33,12 @@ def weights_table(name: str, cases: list[Case], device: torch.device, budget: fl
         costs, unit = ratios(actions, bench.one_pass, bench.reset, device, budget)
         times = [f"{costs[way]:.2f}" if way in costs else "–" for way in ways]
         memory = [f"{extra_bytes(actions[way], device) / 1e6:.1f}" for way in ("ours", "by hand")]
-        print("|", " | ".join([case.name, *times, f"≤ {case.target}", *memory, f"{1e3 * unit:.3g}"]), "|", flush=True)
+        print(
+            "|",
+            " | ".join([case.name, *times, f"≤ {case.target}", *memory, f"{1e3 * unit:.3g}"]),
+            "|",
+            flush=True,
+        )
 
 
 def training_step(device: torch.device, budget: float) -> None:
@@ -56,14 +66,22 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--models", nargs="+", choices=everything, default=everything)
-    parser.add_argument("--cases", nargs="+", default=[""], help="only cases whose name contains one of these")
+    parser.add_argument(
+        "--cases", nargs="+", default=[""], help="only cases whose name contains one of these"
+    )
     parser.add_argument("--seconds", type=float, default=3, help="the least time to spend on each case")
     options = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
-    where = torch.cuda.get_device_name(options.device) if options.device.type == "cuda" else f"{options.threads} threads"
-    print(f"torch {torch.__version__}, {where}. Costs are medians, in passes of _foreach_add_ over the weights.")
+    where = (
+        torch.cuda.get_device_name(options.device)
+        if options.device.type == "cuda"
+        else f"{options.threads} threads"
+    )
+    print(
+        f"torch {torch.__version__}, {where}. Costs are medians, in passes of _foreach_add_ over the weights."
+    )
     cases = [case for case in CASES if any(part in case.name for part in options.cases)]
     for name in options.models:
         if name == _TRAINING_STEP:

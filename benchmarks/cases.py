@@ -58,7 +58,7 @@ class Bench:
         return optimizer.step
 
     def term(self, formula: Callable[[Tensor], Tensor]) -> Action:
-        return lambda: (STRENGTH * sum(map(formula, self.weights))).backward()  # type: ignore[attr-defined]
+        return lambda: (STRENGTH * sum(map(formula, self.weights))).backward()  # type: ignore[union-attr]
 
     def keras(self, **strengths: float) -> Action | None:
         if importlib.util.find_spec("keras") is None:
@@ -122,7 +122,12 @@ CASES = [
         lambda b: b.term(lambda weight: 0.5 * _l1(weight) + 0.5 * _l2(weight)),
         lambda b: b.keras(l1=0.5, l2=0.5),
     ),
-    Case("proximal L1, SGD", "1.2", lambda b: b.hook(L1, mode="proximal"), lambda b: lambda: b.threshold_by_hand(False)),
+    Case(
+        "proximal L1, SGD",
+        "1.2",
+        lambda b: b.hook(L1, mode="proximal"),
+        lambda b: lambda: b.threshold_by_hand(False),
+    ),
     Case(
         "proximal L1, Adam",
         "3.5",
@@ -141,6 +146,18 @@ CASES = [
         lambda b: b.hook(torchreg.SpectralNorm(STRENGTH, conv="reshape")),
         Bench.spectral_by_hand,
     ),
-    Case("L2 loss term", "0.7 of by hand", lambda b: _loss_term(b, L2), lambda b: b.term(_l2), lambda b: b.keras(l2=1.0)),
-    Case("L1 loss term", "0.7 of by hand", lambda b: _loss_term(b, L1), lambda b: b.term(_l1), lambda b: b.keras(l1=1.0)),
+    Case(
+        "L2 loss term",
+        "0.7 of by hand",
+        lambda b: _loss_term(b, L2),
+        lambda b: b.term(_l2),
+        lambda b: b.keras(l2=1.0),
+    ),
+    Case(
+        "L1 loss term",
+        "0.7 of by hand",
+        lambda b: _loss_term(b, L1),
+        lambda b: b.term(_l1),
+        lambda b: b.keras(l1=1.0),
+    ),
 ]

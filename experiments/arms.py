@@ -18,10 +18,20 @@ from torchreg.lightning import Constrain, Regularize
 from .errors import UserError
 from .settings import Parser, unknown_key
 
-_KEYS = {Regularize: ("penalty", "mode", "schedule", "precondition", "compile"), Constrain: ("penalty", "bound", "per")}
+_KEYS = {
+    Regularize: ("penalty", "mode", "schedule", "precondition", "compile"),
+    Constrain: ("penalty", "bound", "per"),
+}
 _RESERVED = ("tuning", "results.json", "curves.png", "tuning.png")
 # The middle of the first five strengths that --tune tries, two decades in all.
-_TYPICAL = {"L1": 1e-3, "L2": 3.2e-3, "ElasticNet": 1e-3, "SpectralNorm": 3.2e-2, "GroupLasso": 1e-3, "MCP": 1e-3}
+_TYPICAL = {
+    "L1": 1e-3,
+    "L2": 3.2e-3,
+    "ElasticNet": 1e-3,
+    "SpectralNorm": 3.2e-2,
+    "GroupLasso": 1e-3,
+    "MCP": 1e-3,
+}
 _TYPICAL |= {"Nuclear": 1e-2, "Orthogonal": 1e-2, "L2SP": 3.2e-3}
 
 Spec = dict[str, Any]
@@ -34,10 +44,14 @@ class Arm:
 
     @classmethod
     def parse(cls, name: str, written: Any, input_shape: tuple[int, ...]) -> Self:
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+=-]{0,63}", name) or name.lower() in _RESERVED:
+        if (
+            not isinstance(name, str)
+            or not re.fullmatch(r"\w[\w.+=-]{0,63}", name)
+            or name.lower() in _RESERVED
+        ):
             raise UserError(
-                f"The arm name {name!r} cannot be its folder's name. Use up to 64 letters, digits and . _ + = -, "
-                f"in quotes if it looks like a number, and none of {', '.join(_RESERVED)}."
+                f"The arm name {name!r} cannot be its folder's name. Use up to 64 letters, digits and . _ + "
+                f"= -, in quotes if it looks like a number, and none of {', '.join(_RESERVED)}."
             )
         if written in (None, {}):
             return cls(name, {})
@@ -45,10 +59,18 @@ class Arm:
             raise UserError(f"The arm {name!r} must be a mapping, such as {{penalty: {{class_path: L2}}}}.")
         kind = Constrain if "bound" in written or "per" in written else Regularize
         for key in written.keys() - set(_KEYS[kind]):
-            raise unknown_key(key, f"the arm {name!r}", _KEYS[kind] if kind is Constrain else [*_KEYS[kind], "bound", "per"])
-        spec = {key: _expanded(value) if key in ("penalty", "schedule") else value for key, value in written.items()}
+            raise unknown_key(
+                key, f"the arm {name!r}", _KEYS[kind] if kind is Constrain else [*_KEYS[kind], "bound", "per"]
+            )
+        spec = {
+            key: _expanded(value) if key in ("penalty", "schedule") else value
+            for key, value in written.items()
+        }
         for part in _classes(spec):
-            missing = {"torchreg.Lipschitz": {"input_shape": list(input_shape)}, "torchreg.L2SP": {"reference": {}}}
+            missing: dict[str, Spec] = {
+                "torchreg.Lipschitz": {"input_shape": list(input_shape)},
+                "torchreg.L2SP": {"reference": {}},
+            }
             part["init_args"] = missing.get(part["class_path"], {}) | (part.get("init_args") or {})
         try:
             return cls(name, json.loads(_parser(kind).dump(_parser(kind).parse_object(spec), format="json")))
@@ -77,7 +99,9 @@ class Arm:
     @property
     def knob(self) -> str | None:
         """What --tune searches. A controller finds its own strength."""
-        if not self.spec or (self.spec.get("schedule") or {}).get("class_path", "").endswith(("Budget", "TargetSparsity")):
+        if not self.spec or (self.spec.get("schedule") or {}).get("class_path", "").endswith(
+            ("Budget", "TargetSparsity")
+        ):
             return None
         if "bound" in self.spec:
             return "bound"
@@ -89,7 +113,9 @@ class Arm:
     @property
     def first_guess(self) -> float:
         if self.knob == "strength":
-            return _TYPICAL.get(self.spec["penalty"]["class_path"].removeprefix("torchreg."), self.strength or 1e-3)
+            return _TYPICAL.get(
+                self.spec["penalty"]["class_path"].removeprefix("torchreg."), self.strength or 1e-3
+            )
         return (self.spec | self.spec["penalty"]["init_args"]).get(str(self.knob), 1.0)
 
     def tuned(self, value: float) -> "Arm":
@@ -99,14 +125,18 @@ class Arm:
                 if "strength" in part["init_args"]:
                     part["init_args"]["strength"] = float(f"{value * part['init_args']['strength']:.3g}")
         else:
-            (spec if self.knob == "bound" else spec["penalty"]["init_args"])[self.knob] = value
+            (spec if self.knob == "bound" else spec["penalty"]["init_args"])[str(self.knob)] = value
         return Arm(self.name, spec)
 
     def code(self) -> list[str]:
         """Lines for a plain loop, with the Lightning form in a comment."""
         kind = Constrain if "bound" in self.spec else Regularize
-        options = "".join(f", {text}" for text in _arguments(kind, self.spec | {"penalty": None}, skip="penalty"))
-        modules = {part["class_path"].rpartition(".")[0] for part in _classes(self.spec)} - {"torchreg.schedules"}
+        options = "".join(
+            f", {text}" for text in _arguments(kind, self.spec | {"penalty": None}, skip="penalty")
+        )
+        modules = {part["class_path"].rpartition(".")[0] for part in _classes(self.spec)} - {
+            "torchreg.schedules"
+        }
         modules |= {"torchreg"} | ({"torch"} if '"torch.nn.' in json.dumps(self.spec) else set())
         return [
             f"import {', '.join(sorted(modules))}",
@@ -137,7 +167,10 @@ def _expanded(spec: Any) -> Any:
         raise UserError(f"The init_args of {path} must be a mapping, such as {{strength: 0.001}}.")
     if "." not in path:
         path = f"torchreg.schedules.{path}" if path in torchreg.schedules.__all__ else f"torchreg.{path}"
-    return {"class_path": path, "init_args": {k: _expanded(v) if k == "penalties" else v for k, v in arguments.items()}}
+    return {
+        "class_path": path,
+        "init_args": {k: _expanded(v) if k == "penalties" else v for k, v in arguments.items()},
+    }
 
 
 def _classes(spec: Any) -> Iterator[Spec]:
@@ -169,7 +202,10 @@ def _prefixed(patterns: Any, prefix: str) -> Any:
 def _arguments(function: Callable[..., Any], given: Spec, skip: str = "") -> list[str]:
     defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
     changed = {k: v for k, v in given.items() if k != skip and v != defaults.get(k, inspect.Parameter.empty)}
-    return [f"{key}={'model.state_dict()' if key == 'reference' else _code(value)}" for key, value in changed.items()]
+    return [
+        f"{key}={'model.state_dict()' if key == 'reference' else _code(value)}"
+        for key, value in changed.items()
+    ]
 
 
 def _code(value: Any) -> str:

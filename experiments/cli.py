@@ -15,7 +15,9 @@ STUDIES = ("polynomial", "logistic", "path", "prior", "lipschitz")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="torchreg", description="Experiments that show overfitting and its cures.")
+    parser = argparse.ArgumentParser(
+        prog="torchreg", description="Experiments that show overfitting and its cures."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("compare", help="compare regularizers on a model and data", add_help=False)
     study = commands.add_parser("study", help="draw one idea as a picture")

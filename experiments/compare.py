@@ -23,7 +23,9 @@ from .training import Run, train
 
 def compare(settings: Settings) -> None:
     # Under DDP, Lightning starts this same command again for each further rank.
-    first_rank = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+    first_rank = all(
+        os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
+    )
     console = Console(quiet=not first_rank, markup=False, highlight=False, emoji=False, soft_wrap=True)
     search_current_folder()
     problem = Problem(load_source(settings), settings)
@@ -37,7 +39,13 @@ def compare(settings: Settings) -> None:
         "examples": problem.sizes() | {"fingerprint": problem.source.fingerprint},
     }
     store = Store(settings.out, config, writes=first_rank)
-    columns = TextColumn("{task.description:<32}", markup=False), BarColumn(), MofNCompleteColumn(), "runs", TimeElapsedColumn()
+    columns = (
+        TextColumn("{task.description:<32}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        "runs",
+        TimeElapsedColumn(),
+    )
     with store.opened():
         for line in filter(None, [report.describe(store.config), problem.source.note, *notes]):
             console.print(line)
@@ -62,7 +70,10 @@ class _Runner:
     def run_all(self, arms: list[Arm]) -> list[Arm]:
         """Returns the arms as they ran, with their tuned values."""
         tuned = [arm for arm in arms if arm.knob and self.settings.tune]
-        self.planned = len(arms) * len(self.settings.seeds) + len(tuned) * len(self.settings.tune_seeds) * tuning.FIRST_TRIALS
+        self.planned = (
+            len(arms) * len(self.settings.seeds)
+            + len(tuned) * len(self.settings.tune_seeds) * tuning.FIRST_TRIALS
+        )
         arms = [self._tune(arm) if arm in tuned else arm for arm in arms]
         for seed in self.settings.seeds:
             for arm in arms:
@@ -87,8 +98,12 @@ class _Runner:
             trial = self.store.find("trials", **keys)
             if trial is None:
                 with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "The proximal step has zeroed")  # too strong is part of the search
-                    run = self._train(arm.tuned(value), seed, f"{arm.name}, {arm.knob} {value:g}, seed {seed}", None)
+                    warnings.filterwarnings(
+                        "ignore", "The proximal step has zeroed"
+                    )  # too strong is part of the search
+                    run = self._train(
+                        arm.tuned(value), seed, f"{arm.name}, {arm.knob} {value:g}, seed {seed}", None
+                    )
                 trial = self.store.add("trials", keys | {"val_loss": run["val_loss"]})
             losses.append(math.inf if trial["val_loss"] is None else trial["val_loss"])
             self.done += 1

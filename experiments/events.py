@@ -18,7 +18,9 @@ QUIET: dict[str, Any] = {
     "enable_progress_bar": False,
 }
 OVERFITTING_CHARTS = {
-    "Train against test": {kind: ["Multiline", [f"{kind}/train", f"{kind}/test"]] for kind in ("loss", "accuracy")}
+    "Train against test": {
+        kind: ["Multiline", [f"{kind}/train", f"{kind}/test"]] for kind in ("loss", "accuracy")
+    }
 }
 _HISTOGRAM_SAMPLE = 100_000
 

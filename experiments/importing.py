@@ -27,5 +27,7 @@ def build(path: str, arguments: dict[str, Any], offered: dict[str, Any], choices
     try:
         signature.bind(**arguments)
     except TypeError as error:
-        raise UserError(f"Cannot call {path}: {error}. Set its arguments with --model-args or --data-args.") from None
+        raise UserError(
+            f"Cannot call {path}: {error}. Set its arguments with --model-args or --data-args."
+        ) from None
     return factory(**arguments)

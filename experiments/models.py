@@ -38,7 +38,9 @@ def cnn(input_shape: tuple[int, ...], num_outputs: int, width: int = 16) -> nn.M
 
 def _image_shape(shape: tuple[int, ...], model: str) -> tuple[int, ...]:
     if len(shape) != 3:
-        raise UserError(f"{model} needs images as (channels, height, width), but the inputs are {shape}. Use --model mlp.")
+        raise UserError(
+            f"{model} needs images as (channels, height, width), but the inputs are {shape}. Use --model mlp."
+        )
     return shape
 
 
@@ -63,9 +65,13 @@ def build_model(problem: Problem, seed: int) -> nn.Module:
         if name not in torchvision.models.list_models(torchvision.models):
             raise UserError(f"Unknown model {name!r}. Give {_CHOICES}.")
         _image_shape(problem.input_shape, name)
-        one_output = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
+        one_output = (
+            {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
+        )
         try:
-            model = torchvision.models.get_model(name, **{"num_classes": problem.outputs} | one_output | arguments)
+            model = torchvision.models.get_model(
+                name, **{"num_classes": problem.outputs} | one_output | arguments
+            )
         except (TypeError, ValueError, KeyError) as error:
             raise UserError(f"Cannot build {name} with model_args {arguments}: {error}") from None
         model.register_forward_pre_hook(_as_photograph)

@@ -12,10 +12,14 @@ from .report import describe
 TRAIN, TEST = "tab:blue", "tab:orange"
 
 
-def panels(count: int, columns: int, size: tuple[float, float] = (3.6, 2.8), **options: Any) -> tuple[Figure, list[Any]]:
+def panels(
+    count: int, columns: int, size: tuple[float, float] = (3.6, 2.8), **options: Any
+) -> tuple[Figure, list[Any]]:
     columns = min(count, columns)
     rows = math.ceil(count / columns)
-    figure = Figure(figsize=(max(size[0] * columns, 7.5), size[1] * rows + 0.5), dpi=110, layout="constrained")
+    figure = Figure(
+        figsize=(max(size[0] * columns, 7.5), size[1] * rows + 0.5), dpi=110, layout="constrained"
+    )
     axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for axis in axes:
         axis.spines[["top", "right"]].set_visible(False)
@@ -40,7 +44,9 @@ def curves(results: dict[str, Any]) -> Figure:
         epochs = np.arange(1, min(len(run["loss/test"]) for run in runs) + 1)
         for split, colour in (("train", TRAIN), ("test", TEST)):
             losses = np.array([run[f"loss/{split}"][: len(epochs)] for run in runs])
-            axis.plot(epochs, losses.mean(0), color=colour, label=split, marker="." if len(epochs) < 10 else "")
+            axis.plot(
+                epochs, losses.mean(0), color=colour, label=split, marker="." if len(epochs) < 10 else ""
+            )
             axis.fill_between(epochs, losses.min(0), losses.max(0), color=colour, alpha=0.2, linewidth=0)
         if plain:
             axis.axhline(np.mean(plain), color="grey", linestyle=":", label="test, early stopping alone")
@@ -64,5 +70,10 @@ def tuning(results: dict[str, Any]) -> Figure:
         axis.plot(values, [np.mean(losses[value]) for value in values], "o-", color=TRAIN)
         axis.axvline(chosen["value"], color="grey", linestyle=":")
         label = "λ" if chosen["knob"] == "strength" else chosen["knob"]
-        axis.set(xscale="log", xlabel=label, ylabel="validation loss", title=f"{arm}: {label} = {chosen['value']:g}")
+        axis.set(
+            xscale="log",
+            xlabel=label,
+            ylabel="validation loss",
+            title=f"{arm}: {label} = {chosen['value']:g}",
+        )
     return figure

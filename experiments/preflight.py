@@ -51,7 +51,9 @@ def check_model(problem: Problem) -> None:
             outputs = model(inputs)
     except (RuntimeError, AssertionError, ValueError, TypeError, NotImplementedError) as error:
         hint = " For images, try another --image-size." if inputs.ndim == 4 else ""
-        raise UserError(f"{name} does not run on {inputs.dtype} inputs of shape {problem.input_shape}: {error}{hint}") from None
+        raise UserError(
+            f"{name} does not run on {inputs.dtype} inputs of shape {problem.input_shape}: {error}{hint}"
+        ) from None
     shape = tuple(outputs.shape) if isinstance(outputs, torch.Tensor) else None
     if problem.task == "classification":
         fits = shape is not None and len(shape) == 2 and shape[1] >= problem.outputs
@@ -59,8 +61,8 @@ def check_model(problem: Problem) -> None:
         fits = shape is not None and outputs.numel() == targets.numel()
     if not fits:
         raise UserError(
-            f"For this {problem.task}, {name} must return one tensor with {problem.outputs} outputs per example, but a "
-            f"batch of {len(inputs)} gave {shape or type(outputs).__name__}."
+            f"For this {problem.task}, {name} must return one tensor with {problem.outputs} outputs per "
+            f"example, but a batch of {len(inputs)} gave {shape or type(outputs).__name__}."
         )
 
 
@@ -90,5 +92,9 @@ def _try_attaching(arm: Arm, problem: Problem) -> None:
     if isinstance(callback, Constrain):
         torchreg.constrain(callback.penalty, model, optimizer, bound=callback.bound, per=callback.per)
     elif callback is not None:
-        options = {"mode": callback.mode, "schedule": callback.schedule, "precondition": callback.precondition}
+        options = {
+            "mode": callback.mode,
+            "schedule": callback.schedule,
+            "precondition": callback.precondition,
+        }
         torchreg.attach(callback.penalty, model, optimizer, **options)  # type: ignore[arg-type]

@@ -87,8 +87,12 @@ def _recommendation(results: Record, arms: list[Arm]) -> list[str]:
     best = min((arm for arm in arms if arm.spec), key=validation_loss, default=None)
     if best is None or validation_loss(best) == math.inf:
         return ["# No regularizer finished on every seed, so there is none to recommend."]
-    lines = [f"# {best.name} has the lowest validation loss of the regularizers: {validation_loss(best):.3g}."]
+    lines = [
+        f"# {best.name} has the lowest validation loss of the regularizers: {validation_loss(best):.3g}."
+    ]
     for plain in (arm for arm in arms if not arm.spec):
         if validation_loss(plain, stopped_early=True) < validation_loss(best):
-            lines.append(f"# Early stopping with no regularizer did better: {validation_loss(plain, True):.3g}.")
+            lines.append(
+                f"# Early stopping with no regularizer did better: {validation_loss(plain, True):.3g}."
+            )
     return lines + best.code()

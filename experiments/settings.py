@@ -1,4 +1,4 @@
-"""The settings of a comparison, from presets, a YAML file and flags. It imports no torch, so --help is quick."""
+"""A comparison's settings, from presets, a YAML file and flags. No torch is imported, so --help is quick."""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +16,8 @@ _PRESETS = Path(__file__).parent / "presets"
 _MOST_CONFIG_BYTES = 1 << 20
 
 
-def _flag(help: str, default: Any = None) -> Any:
-    return field(default=default, metadata={"help": help})
-
-
-def _flags(help: str, kind: type) -> Any:
-    return field(default_factory=kind, metadata={"help": help})
+def _flag(help: str) -> Any:
+    return field(metadata={"help": help})
 
 
 @dataclass
@@ -31,26 +27,30 @@ class Settings:
         "digits, diabetes, fashion-mnist, mnist, cifar10, a folder of images by class, "
         "or the import path of a LightningDataModule."
     )
-    data_dir: str = _flag("Where torchvision's data sets are read from or downloaded to.", "data")
-    data_args: dict[str, Any] = _flags("Arguments of your LightningDataModule, as in --data-args.root=x.", dict)
+    data_dir: str = _flag("Where torchvision's data sets are read from or downloaded to.")
+    data_args: dict[str, Any] = _flag("Arguments of your LightningDataModule, as in --data-args.root=x.")
     task: Literal["classification", "regression"] | None = _flag("By default, float targets mean regression.")
-    train_size: int | None = _flag("Training examples: 300 for digits, 2000 for torchvision's sets, else all.")
-    val_size: int | None = _flag("Validation examples: 300 for digits, 2000 for torchvision's sets, else 15%%.")
+    train_size: int | None = _flag(
+        "Training examples: 300 for digits, 2000 for torchvision's sets, else all."
+    )
+    val_size: int | None = _flag(
+        "Validation examples: 300 for digits, 2000 for torchvision's sets, else 15%%."
+    )
     label_noise: float = _flag("The share of training labels to flip; 0.2 for digits.")
     image_size: int | None = _flag("Resizes images to this side; 32 for a folder.")
     model: str = _flag("mlp, cnn, a torchvision classifier's name, or the import path of an nn.Module.")
-    model_args: dict[str, Any] = _flags("Arguments of the model, as in --model-args.width=256.", dict)
+    model_args: dict[str, Any] = _flag("Arguments of the model, as in --model-args.width=256.")
     epochs: int = _flag("Epochs per run; 100 for digits.")
     batch_size: int | None = _flag("Examples per step, over all devices: 64, or your DataModule's.")
     optimizer: Literal["adam", "sgd"] = _flag("Adam, or SGD with momentum 0.9.")
     lr: float = _flag("The learning rate; 0.002 for torchvision's sets.")
     lr_decay: Literal["none", "cosine"] = _flag("How it falls; cosine for torchvision's sets.")
-    seeds: list[int] = _flags("Each arm runs once per seed, as in --seeds=[0,1,2].", list)
-    arms: dict[str, Any] = _flags("Names mapped to penalty, mode, schedule, precondition, or bound and per.", dict)
+    seeds: list[int] = _flag("Each arm runs once per seed, as in --seeds=[0,1,2].")
+    arms: dict[str, Any] = _flag("Names mapped to penalty, mode, schedule, precondition, or bound and per.")
     only: list[str] | None = _flag("Runs just these arms, as in --only=[none,l2].")
-    tune: bool = _flag("First searches each arm's strength on validation data.", False)
-    tune_seeds: list[int] = _flags("The seeds of that search.", list)
-    trainer: dict[str, Any] = _flags("Options of Lightning's Trainer, as in --trainer.accelerator=gpu.", dict)
+    tune: bool = _flag("First searches each arm's strength on validation data.")
+    tune_seeds: list[int] = _flag("The seeds of that search.")
+    trainer: dict[str, Any] = _flag("Options of Lightning's Trainer, as in --trainer.accelerator=gpu.")
 
     def identity(self) -> dict[str, Any]:
         """Everything that decides the results."""
@@ -70,11 +70,11 @@ def _parser() -> Parser:
         exit_on_error=False,
     )
     parser.add_argument("--config", type=str | None, help="A YAML file with any of these settings.")
-    defaults = asdict(Settings()) | read_yaml(_PRESETS / "compare.yaml") | {"arms": {}}
+    defaults: dict[str, Any] = read_yaml(_PRESETS / "compare.yaml") | {"arms": {}}
     for item in fields(Settings):
         names = dict.fromkeys([f"--{item.name.replace('_', '-')}", f"--{item.name}"])
         kind: dict[str, Any] = {"action": "store_true"} if item.type is bool else {"type": item.type}
-        parser.add_argument(*names, default=defaults[item.name], help=item.metadata["help"], **kind)
+        parser.add_argument(*names, default=defaults.get(item.name), help=item.metadata["help"], **kind)
     return parser
 
 
@@ -112,19 +112,35 @@ def _checked(settings: Settings) -> Settings:
     settings.epochs = settings.trainer.pop("max_epochs", settings.epochs)
     for name in ("epochs", "batch_size", "train_size", "val_size", "image_size", "lr"):
         value = getattr(settings, name)
-        if value is None and name in ("epochs", "lr") or value is not None and not 0 < float(value) < math.inf:
+        if (value is None and name in ("epochs", "lr")) or (
+            value is not None and not 0 < float(value) < math.inf
+        ):
             raise UserError(f"{name} is {value}. Give a positive number.")
-    for name in ("data", "data_dir", "model", "label_noise", "optimizer", "lr_decay", "arms", "seeds", "tune_seeds"):
+    for name in (
+        "data",
+        "data_dir",
+        "model",
+        "label_noise",
+        "optimizer",
+        "lr_decay",
+        "arms",
+        "seeds",
+        "tune_seeds",
+    ):
         if getattr(settings, name) in (None, [], {}, ""):
             raise UserError(f"{name} is empty. Give it a value, or leave it out for the default.")
     if not 0 <= settings.label_noise <= 1:
         raise UserError(f"label_noise is {settings.label_noise}. Give a share from 0 to 1, such as 0.2.")
     seeds = settings.seeds + (settings.tune_seeds if settings.tune else [])
     if len(set(seeds)) < len(seeds) or not all(0 <= seed < 2**32 for seed in seeds):
-        raise UserError(f"The seeds {seeds} must all differ, also from tune_seeds, and lie from 0 to 2³² − 1.")
+        raise UserError(
+            f"The seeds {seeds} must all differ, also from tune_seeds, and lie from 0 to 2³² − 1."
+        )
     for name in set(settings.only or ()) - settings.arms.keys():
         raise unknown_key(name, "--only", list(settings.arms))
-    settings.arms = {name: arm for name, arm in settings.arms.items() if not settings.only or name in settings.only}
+    settings.arms = {
+        name: arm for name, arm in settings.arms.items() if not settings.only or name in settings.only
+    }
     return settings
 
 
@@ -134,7 +150,9 @@ class _Loader(yaml.SafeLoader):
         keys = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark
+                )
         return super().construct_mapping(node, deep)
 
 

@@ -40,7 +40,9 @@ class Store:
         if not self._file.exists():
             for name in ("curves.png", "tuning.png", *self.config["arms"]):
                 if (self.folder / name).exists():
-                    raise UserError(f"{self.folder / name} exists and is not this comparison's. Choose another --out.")
+                    raise UserError(
+                        f"{self.folder / name} exists and is not this comparison's. Choose another --out."
+                    )
             return {"format": FORMAT, "config": self.config, "runs": [], "trials": [], "tuned": {}}
         try:
             results = json.loads(self._file.read_bytes())
@@ -65,7 +67,9 @@ class Store:
         try:
             lock = FileLock(self.folder / ".lock").acquire(blocking=False)
         except Timeout:
-            raise UserError(f"Another comparison is running in {self.folder}. Wait, or choose another --out.") from None
+            raise UserError(
+                f"Another comparison is running in {self.folder}. Wait, or choose another --out."
+            ) from None
         with lock:
             self.results = self._read()
             if not self._file.exists():

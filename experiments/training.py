@@ -38,7 +38,9 @@ def make_optimizer(problem: Problem, model: nn.Module) -> torch.optim.Optimizer:
 
 
 class Learner(LightningModule):
-    def __init__(self, model: nn.Module, splits: Splits, measured: list[str], on_epoch: Callable[[], None]) -> None:
+    def __init__(
+        self, model: nn.Module, splits: Splits, measured: list[str], on_epoch: Callable[[], None]
+    ) -> None:
         super().__init__()
         self.model, self.splits, self.measured, self.on_epoch = model, splits, measured, on_epoch
         self.problem = splits.problem
@@ -55,7 +57,9 @@ class Learner(LightningModule):
         optimizer = make_optimizer(self.problem, self)
         if self.problem.settings.lr_decay == "none":
             return optimizer
-        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, int(self.trainer.estimated_stepping_batches))
+        decay = torch.optim.lr_scheduler.CosineAnnealingLR(
+            optimizer, int(self.trainer.estimated_stepping_batches)
+        )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
 
     def on_train_start(self) -> None:
@@ -63,7 +67,9 @@ class Learner(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         metrics = self._evaluate(self.measured)
-        self.diverged = not (all(map(math.isfinite, metrics.values())) and metrics["loss/train"] <= _BLOW_UP * self._first_loss)
+        self.diverged = not (
+            all(map(math.isfinite, metrics.values())) and metrics["loss/train"] <= _BLOW_UP * self._first_loss
+        )
         if self.diverged:
             self.trainer.should_stop = True
             return
@@ -103,22 +109,38 @@ class Learner(LightningModule):
             with precision.forward_context():
                 outputs = self(inputs)
             loss = len(inputs) * data_loss(self.problem, outputs, targets).item()
-            correct = (outputs.argmax(1) == targets.flatten()).sum().item() if self.problem.task == "classification" else 0
+            correct = (
+                (outputs.argmax(1) == targets.flatten()).sum().item()
+                if self.problem.task == "classification"
+                else 0
+            )
             totals.append([loss, correct, len(inputs)])
         sums = torch.tensor(totals, dtype=torch.float64).reshape(-1, 3).sum(0)
         return sums.to(self.device) if self.trainer.world_size > 1 else sums
 
 
 def train(
-    problem: Problem, arm: Arm, seed: int, options: dict[str, Any], folder: Path | None, on_epoch: Callable[[], None]
+    problem: Problem,
+    arm: Arm,
+    seed: int,
+    options: dict[str, Any],
+    folder: Path | None,
+    on_epoch: Callable[[], None],
 ) -> Run:
     """Without a folder this is a tuning trial, which logs nothing and never sees the test set."""
     model, splits = ready_model(problem, seed), Splits(problem, seed)
-    learner = Learner(model, splits, ["train", "val"] if folder is None else ["train", "val", "test"], on_epoch)
-    logger = None if folder is None else TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
+    learner = Learner(
+        model, splits, ["train", "val"] if folder is None else ["train", "val", "test"], on_epoch
+    )
+    logger = (
+        None if folder is None else TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
+    )
     callback = arm.callback(model, prefix="model.")
     every_epoch = math.ceil(len(splits.order) / options.get("accumulate_grad_batches", 1))
-    defaults = QUIET | {"max_epochs": problem.settings.epochs, "log_every_n_steps": every_epoch if logger else 0}
+    defaults: dict[str, Any] = QUIET | {
+        "max_epochs": problem.settings.epochs,
+        "log_every_n_steps": every_epoch if logger else 0,
+    }
     trainer = Trainer(
         logger=logger or False, callbacks=callback, use_distributed_sampler=False, **defaults | options
     )
@@ -126,7 +148,11 @@ def train(
     run = _record(arm, seed, learner)
     if logger is not None:
         logger.experiment.add_custom_scalars(OVERFITTING_CHARTS)
-        final = {f"final/{key}": run[key] for key in ("test_loss", "test_accuracy", "sparsity") if run[key] is not None}
+        final = {
+            f"final/{key}": run[key]
+            for key in ("test_loss", "test_accuracy", "sparsity")
+            if run[key] is not None
+        }
         shared = {key: getattr(problem.settings, key) for key in ("data", "model", "lr", "epochs")}
         hparams = {"arm": arm.name, "seed": seed, "strength": run["strength"], **shared}
         logger.log_hyperparams(hparams, final, step=run["epochs"])

@@ -3,6 +3,7 @@
 import copy
 import io
 from functools import cache
+from itertools import pairwise
 
 import torch
 from sklearn.datasets import load_diabetes, load_digits
@@ -12,7 +13,7 @@ from torch.testing import assert_close
 
 def mlp(*widths, device="cpu", dtype=torch.float64, activation=nn.Tanh):
     widths = widths or (6, 20, 18, 3)
-    layers = [part for pair in zip(widths, widths[1:]) for part in (nn.Linear(*pair), activation())]
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())]
     return nn.Sequential(*layers[:-1]).to(device, dtype)
 
 

@@ -41,7 +41,7 @@ class Summary:
         return len(self.records)
 
     def __repr__(self) -> str:
-        rows = [("layer", "shape", "size", "L1", "L2", "σ", "sparsity")]
+        rows: list[tuple[str, ...]] = [("layer", "shape", "size", "L1", "L2", "σ", "sparsity")]
         for record in self:
             norms: Any = (f"{record[key]:.4g}" for key in ("l1", "l2", "sigma"))
             shape = "×".join(map(str, record["shape"]))

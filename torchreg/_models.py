@@ -30,8 +30,8 @@ def as_model(model: Model) -> nn.Module | list[Tensor]:
     for item in tensors:
         if not isinstance(item, Tensor):
             raise TypeError(
-                f"Expected an nn.Module, a tensor or an iterable of tensors, but found a {type(item).__name__}. "
-                "Pass the model itself."
+                "Expected an nn.Module, a tensor or an iterable of tensors, but found a "
+                f"{type(item).__name__}. Pass the model itself."
             )
     if not tensors:
         raise ValueError(

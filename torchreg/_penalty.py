@@ -205,7 +205,7 @@ class WeightPenalty(Penalty):
             local(weight.tensor).copy_(new if self._by_shard else shard_like(new, weight.tensor))
 
     def _split(self) -> "tuple[WeightPenalty, WeightPenalty] | None":
-        """Ω as a part for the prox and a part for the gradient, if its own prox is unstable under momentum."""
+        """Ω as one part for the prox and one for the gradient, if its own prox is unstable under momentum."""
         return None
 
     def _scopes(self) -> tuple[str, ...]:

@@ -131,8 +131,9 @@ def _matching(option: str, pattern: Pattern, places: list[list[Slot]]) -> list[S
         wider = f"*{pattern}*"
         hint = f" Try {wider!r}." if any(fnmatchcase(name, wider) for name in names) else ""
         raise ValueError(
-            f"{option}={pattern!r} matches no parameter. Use a module type that the model contains, or a glob "
-            f"on whole names, which are: {', '.join(names[:8])}{', ...' if len(names) > 8 else ''}.{hint}"
+            f"{option}={pattern!r} matches no parameter. Use a module type that the model contains, or a "
+            "glob on whole names, which are: "
+            f"{', '.join(names[:8])}{', ...' if len(names) > 8 else ''}.{hint}"
         )
     return matches
 

@@ -85,7 +85,8 @@ class _Hook(Callback):
         for index in indices:
             if index >= len(self._optimizers):
                 raise ValueError(
-                    f"optimizer_index is {index}, but there are {len(self._optimizers)} optimizers, counted from 0."
+                    f"optimizer_index is {index}, but there are {len(self._optimizers)} optimizers, counted "
+                    "from 0."
                 )
             try:
                 handle = self._handles[index] = self._attach(model, self._optimizers[index])

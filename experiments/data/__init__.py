@@ -19,4 +19,6 @@ def load_source(settings: Settings) -> Source:
         return own_datamodule(name, settings.data_args)
     if name in TORCHVISION_DATA:
         return from_torchvision(name, Path(settings.data_dir).expanduser())
-    return bundled(name) if name in ("digits", "diabetes") else image_folder(folder, settings.image_size or 32)
+    return (
+        bundled(name) if name in ("digits", "diabetes") else image_folder(folder, settings.image_size or 32)
+    )

@@ -55,8 +55,14 @@ class OneByOne:
 
     def __call__(self, rows: Tensor) -> Batch:
         batch = self.collate([self.dataset[row] for row in rows.tolist()])
-        if not (isinstance(batch, Sequence) and len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
-            raise UserError("Each batch must be a pair of tensors, (inputs, targets). Have the collate_fn return that.")
+        if not (
+            isinstance(batch, Sequence)
+            and len(batch) == 2
+            and all(isinstance(part, Tensor) for part in batch)
+        ):
+            raise UserError(
+                "Each batch must be a pair of tensors, (inputs, targets). Have the collate_fn return that."
+            )
         return batch[0], batch[1]
 
 

@@ -13,7 +13,21 @@ from ..errors import UserError
 from .examples import Examples, OneByOne, Source
 
 _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-_EXTENSIONS = {".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_EXTENSIONS = {
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".heic",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +49,9 @@ def read_image(path: Path, size: int) -> Tensor:
                 image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
             image = image.convert("RGBA").resize((size, size), Image.Resampling.BILINEAR)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path}: {error}. Remove it, or save it as PNG or JPEG.") from None
+        raise UserError(
+            f"Cannot read the image {path}: {error}. Remove it, or save it as PNG or JPEG."
+        ) from None
     flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     return torch.from_numpy(np.array(flat)).permute(2, 0, 1) / 127.5 - 1
 
@@ -55,7 +71,9 @@ def image_folder(root: Path, size: int) -> Source:
     folders = {_SPLITS[path.name.lower()]: path for path in top} if is_split else {"train": root}
     classes = [path.name for path in _subfolders(folders["train"])]
     if len(classes) < 2:
-        raise UserError(f"{folders['train']} needs at least two subfolders, one for each class, and has {len(classes)}.")
+        raise UserError(
+            f"{folders['train']} needs at least two subfolders, one for each class, and has {len(classes)}."
+        )
     parts, used, digest = {}, set(), hashlib.sha256()
     for split, folder in folders.items():
         files = _labelled_files(folder, classes)
@@ -65,21 +83,34 @@ def image_folder(root: Path, size: int) -> Source:
             used.add(path)
         parts[split] = Examples(OneByOne(_Images(files, size)), torch.arange(len(files)))
     others = [path for path in _files(root) if path not in used]
-    note = f"Left out {len(others)} files that are not images in a class folder, such as {others[0]}." if others else ""
+    note = (
+        f"Left out {len(others)} files that are not images in a class folder, such as {others[0]}."
+        if others
+        else ""
+    )
     return Source(
-        parts["train"], parts.get("val"), parts.get("test"), len(classes), note=note, fingerprint=digest.hexdigest()
+        parts["train"],
+        parts.get("val"),
+        parts.get("test"),
+        len(classes),
+        note=note,
+        fingerprint=digest.hexdigest(),
     )
 
 
 def _files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if not path.is_dir() and _is_visible(path.relative_to(folder)))
+    return sorted(
+        path for path in folder.rglob("*") if not path.is_dir() and _is_visible(path.relative_to(folder))
+    )
 
 
 def _labelled_files(folder: Path, classes: list[str]) -> list[tuple[Path, int]]:
     files = []
     for subfolder in _subfolders(folder):
         if subfolder.name not in classes:
-            raise UserError(f"The class {subfolder} has no folder among the training images. Add one, or remove it.")
+            raise UserError(
+                f"The class {subfolder} has no folder among the training images. Add one, or remove it."
+            )
         images = [path for path in _files(subfolder) if path.suffix.lower() in _EXTENSIONS]
         if not images:
             raise UserError(f"The class folder {subfolder} has no images. Add some, or remove the folder.")

@@ -12,7 +12,8 @@ from ..importing import build
 from .examples import Examples, OneByOne, Source
 
 _CHOICES = (
-    "digits, diabetes, fashion-mnist, mnist, cifar10, an existing folder, or an import path such as my_file.MyDataModule"
+    "digits, diabetes, fashion-mnist, mnist, cifar10, an existing folder, "
+    "or an import path such as my_file.MyDataModule"
 )
 
 
@@ -45,8 +46,8 @@ def _examples(loader: Any, split: str) -> Examples:
     plain = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, list, range)
     if not (isinstance(loader, data.DataLoader) and isinstance(loader.sampler, plain) and loader.batch_size):
         raise UserError(
-            f"{split}_dataloader must return one DataLoader with a batch_size, over a map-style Dataset, and with no "
-            "sampler but a sequential, random or subset one: compare sets the batch order itself."
+            f"{split}_dataloader must return one DataLoader with a batch_size, over a map-style Dataset, and "
+            "with no sampler but a sequential, random or subset one: compare sets the batch order itself."
         )
     rows = torch.tensor(sorted({int(row) for row in loader.sampler}), dtype=torch.long)
     return Examples(OneByOne(loader.dataset, loader.collate_fn), rows)

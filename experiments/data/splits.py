@@ -40,21 +40,30 @@ class Problem:
         self.val_size = settings.val_size or (share if source.val is None else len(source.val))
         available = len(self.pool) - (self.val_size if source.val is None else 0)
         self.train_size = settings.train_size or available
-        if source.test_size and self.train_size > available:  # digits: a larger training set eats into the test set
+        if (
+            source.test_size and self.train_size > available
+        ):  # digits: a larger training set eats into the test set
             count = max(share, len(source.train) - self.val_size - self.train_size)
             self.test, self.pool = _hold_out(source.train, count, 0, 0)
             available = len(self.pool) - self.val_size
-        if not 0 < self.train_size <= available or not self.test or not 0 < self.val_size <= len(source.val or self.pool):
+        if (
+            not 0 < self.train_size <= available
+            or not self.test
+            or not 0 < self.val_size <= len(source.val or self.pool)
+        ):
             raise UserError(
-                f"{settings.data} has too few examples for {max(self.train_size, 1):,} to train on, {self.val_size:,} to "
-                f"validate on and {len(self.test):,} to test on. Lower --train-size or --val-size, or add examples."
+                f"{settings.data} has too few examples for {max(self.train_size, 1):,} to train on, "
+                f"{self.val_size:,} to validate on and {len(self.test):,} to test on. Lower --train-size or "
+                "--val-size, or add examples."
             )
         self.batch_size = settings.batch_size or source.batch_size
         inputs, targets = self.example = self.prepare(self.pool[torch.arange(min(2, len(self.pool)))])
         self.input_shape = tuple(inputs.shape[1:])
         self.task = settings.task or ("regression" if targets.is_floating_point() else "classification")
         if self.task == "classification" and targets[0].numel() > 1:
-            raise UserError(f"Each example needs one class index, not targets of shape {tuple(targets.shape[1:])}.")
+            raise UserError(
+                f"Each example needs one class index, not targets of shape {tuple(targets.shape[1:])}."
+            )
         if settings.label_noise and (self.task == "regression" or self.outputs < 2):
             raise UserError("label_noise flips class labels, so it needs classification. Leave it at 0.")
 
@@ -65,9 +74,13 @@ class Problem:
         if self.source.classes:
             return self.source.classes
         parts = [part for part in (self.pool, self.source.val, self.test) if part]
-        labels = torch.cat([part[rows][1].flatten() for part in parts for rows in torch.arange(len(part)).split(256)])
+        labels = torch.cat(
+            [part[rows][1].flatten() for part in parts for rows in torch.arange(len(part)).split(256)]
+        )
         if labels.min() < 0 or (labels != labels.long()).any():
-            raise UserError("Class labels must be whole numbers from 0. For other targets, pass --task regression.")
+            raise UserError(
+                "Class labels must be whole numbers from 0. For other targets, pass --task regression."
+            )
         return max(int(labels.max()) + 1, 2)
 
     def prepare(self, batch: Batch) -> Batch:
@@ -123,10 +136,16 @@ class Splits(LightningDataModule):
         val, rest = _hold_out(problem.source.val or problem.pool, problem.val_size, seed, 1)
         train = _hold_out(problem.pool, problem.train_size, seed, 2)[0] if problem.source.val else rest
         train = train.subset(torch.arange(problem.train_size))
-        self._splits = {"train": _Split(problem, train), "val": _Split(problem, val), "test": _Split(problem, problem.test)}
+        self._splits = {
+            "train": _Split(problem, train),
+            "val": _Split(problem, val),
+            "test": _Split(problem, problem.test),
+        }
         if flipped := round(problem.settings.label_noise * len(train)):
             shifts = torch.zeros(len(train), dtype=torch.long)
-            shifts[:flipped] = torch.from_numpy(np.random.default_rng((seed, 4)).integers(1, problem.outputs, flipped))
+            shifts[:flipped] = torch.from_numpy(
+                np.random.default_rng((seed, 4)).integers(1, problem.outputs, flipped)
+            )
             self._splits["train"] = replace(self._splits["train"], label_shifts=shifts)
         self.order = _TrainingOrder(len(train), problem.batch_size, seed)
 

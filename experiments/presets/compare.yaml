@@ -1,13 +1,18 @@
 # The settings of `torchreg compare`. A data set's preset, then --config, then flags override them.
 data: digits
+data_dir: data
+data_args: {}
 model: mlp
+model_args: {}
 epochs: 50
 optimizer: adam
 lr: 3.0e-3
 lr_decay: none
 label_noise: 0.0
 seeds: [0, 1, 2]
+tune: false
 tune_seeds: [100, 101]
+trainer: {}
 
 # The strengths and the target come from `torchreg compare --tune` on digits.
 arms:

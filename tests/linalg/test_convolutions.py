@@ -74,20 +74,22 @@ def test_the_bound_for_large_inputs_is_never_below_the_matrix(device, case):
 
 
 def norm_by_aliasing(layer):
-    """From the FFT of the dilated kernel. A stride folds frequencies onto each other, which adds their Gram matrices."""
+    """From the FFT of the dilated kernel. A stride folds frequencies together, so their Gram matrices add."""
     axes = len(layer.stride)
     kernel = layer.weight.detach().cpu().double()
     counts = [
         {1: 512, 2: 60, 3: 24}[axes] * dilation if k > 1 else 1
-        for dilation, k in zip(layer.dilation, kernel.shape[2:])
+        for dilation, k in zip(layer.dilation, kernel.shape[2:], strict=True)
     ]
     dilated = torch.zeros(
-        *kernel.shape[:2], *(d * (k - 1) + 1 for d, k in zip(layer.dilation, kernel.shape[2:]))
+        *kernel.shape[:2], *(d * (k - 1) + 1 for d, k in zip(layer.dilation, kernel.shape[2:], strict=True))
     )
     dilated[(..., *(slice(None, None, d) for d in layer.dilation))] = kernel
-    sizes = [n * s for n, s in zip(counts, layer.stride)]
+    sizes = [n * s for n, s in zip(counts, layer.stride, strict=True)]
     symbol = torch.fft.fftn(dilated, sizes, list(range(2, 2 + axes))).unflatten(0, (layer.groups, -1))
-    symbol = symbol.reshape(*symbol.shape[:3], *(n for pair in zip(layer.stride, counts) for n in pair))
+    symbol = symbol.reshape(
+        *symbol.shape[:3], *(n for pair in zip(layer.stride, counts, strict=True) for n in pair)
+    )
     symbol = symbol.permute(0, *range(4, 4 + 2 * axes, 2), 1, 2, *range(3, 3 + 2 * axes, 2)).flatten(axes + 2)
     return math.sqrt(torch.linalg.eigvalsh(symbol @ symbol.mH).max() / math.prod(layer.stride))
 

@@ -54,9 +54,9 @@ class CollapseWatch:
                 elif name in self._once_alive and not self._warned:
                     self._warned = True
                     warnings.warn(
-                        f"The proximal step has zeroed all of {name!r}, and no signal passes a zero layer. Lower the "
-                        "strength, or warm it up with schedule=torchreg.schedules.Linear(0, 1, steps=100). "
-                        "Gradient clipping also makes a proximal penalty stronger.",
+                        f"The proximal step has zeroed all of {name!r}, and no signal passes a zero layer. "
+                        "Lower the strength, or warm it up with schedule=torchreg.schedules.Linear(0, 1, "
+                        "steps=100). Gradient clipping also makes a proximal penalty stronger.",
                         stacklevel=2,
                     )
 

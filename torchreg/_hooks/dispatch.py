@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -47,7 +47,7 @@ def updater(optimizer: Optimizer) -> Optimizer:
 
 
 class Dispatcher:
-    _by_optimizer: "WeakValueDictionary[int, Dispatcher]" = WeakValueDictionary()
+    _by_optimizer: ClassVar["WeakValueDictionary[int, Dispatcher]"] = WeakValueDictionary()
 
     @classmethod
     def of(cls, optimizer: Optimizer) -> "Dispatcher":
@@ -155,7 +155,8 @@ def _is_nested(optimizer: Optimizer) -> bool:
 
     The call stack is asked, because a counter would stay raised after an exception in `step`.
     """
-    parents = _parents_with_a_step(type(optimizer))
+    kind: type = type(optimizer)
+    parents = _parents_with_a_step(kind)
     if not parents or not any(hasattr(parent.step, "hooked") for parent in parents):
         return False
     depth, frame = 0, inspect.currentframe()

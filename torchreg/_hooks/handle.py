@@ -68,7 +68,7 @@ class Handle:
         self.remove()
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot that `torch.load(weights_only=True)` can read. Under FSDP2, every rank must call this."""
+        """A snapshot that `torch.load(weights_only=True)` can read. Under FSDP2, call it on every rank."""
         estimates = {name: _snapshot(part._memory.of(self._model)) for name, part in self._parts().items()}
         return {"format": _FORMAT, "hook": self._describe(), "step": self.step, "estimates": estimates}
 
@@ -104,9 +104,9 @@ class Handle:
         plan = Plan(terms, self._model, self._optimizer)
         if plan.is_empty:
             raise NoWeightsHeld(
-                f"{type(self._optimizer).__name__} holds none of the weights that {self._penalty} selects. Build the "
-                "optimizer from this model's parameters, after sharding or replacing them, and check include, "
-                "exclude, biases and norms."
+                f"{type(self._optimizer).__name__} holds none of the weights that {self._penalty} selects. "
+                "Build the optimizer from this model's parameters, after sharding or replacing them, and "
+                "check include, exclude, biases and norms."
             )
         self._adopt(plan)
         return plan
@@ -131,7 +131,7 @@ class Handle:
             return [
                 term._total(self._model, self._plan.weights(index))
                 if is_weight_sum(term)
-                else term.omega(self._model)  # type: ignore[operator]
+                else term.omega(self._model)
                 for index, term in enumerate(self._plan.terms)
             ]
 
@@ -175,7 +175,8 @@ def check_penalty(penalty: object) -> None:
             else ""
         )
         raise TypeError(
-            f"The first argument must be a Penalty such as torchreg.L2(1e-4), not a {type(penalty).__name__}.{hint}"
+            "The first argument must be a Penalty such as torchreg.L2(1e-4), not a "
+            f"{type(penalty).__name__}.{hint}"
         )
 
 

@@ -146,6 +146,6 @@ class Decoupled(Mode):
 def require_learning_rates(optimizer: optim.Optimizer, mode: str) -> None:
     if any(group.get("lr") is None for group in optimizer.param_groups):
         raise ValueError(
-            f'mode="{mode}" needs a learning rate, and {type(optimizer).__name__} has no "lr" in its parameter groups. '
-            'Use mode="gradient".'
+            f'mode="{mode}" needs a learning rate, and {type(optimizer).__name__} has no "lr" in its '
+            'parameter groups. Use mode="gradient".'
         )

@@ -1,6 +1,7 @@
 """Which term applies to which of an optimizer's weights. A plan is rebuilt when either side changes."""
 
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,7 +20,7 @@ class Batch:
     weights: list[Weight] = field(default_factory=list)
 
 
-def is_weight_sum(term: Penalty) -> bool:
+def is_weight_sum(term: Penalty) -> TypeGuard[WeightPenalty]:
     """Whether Ω can be taken tensor by tensor."""
     return isinstance(term, WeightPenalty) and term._keeps(WeightPenalty, "forward", "omega")
 
@@ -84,8 +85,8 @@ class Plan:
         chosen = self.slots if terms is None else [self.slots[index] for index in terms]
         for slot in (slot for slots in chosen for slot in slots if slot.computed):
             raise ValueError(
-                f"{action} writes to the weights, but {slot.name!r} is computed from other tensors by pruning or "
-                f"a parametrization. {way_out}, or pass exclude={slot.name!r}."
+                f"{action} writes to the weights, but {slot.name!r} is computed from other tensors by "
+                f"pruning or a parametrization. {way_out}, or pass exclude={slot.name!r}."
             )
 
 

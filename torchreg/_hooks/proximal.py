@@ -34,8 +34,8 @@ class Proximal(Mode):
         if not able:
             names = " or ".join(type(term).__name__ for term in plan.terms)
             raise ValueError(
-                f'mode="proximal" needs a prox(weight, step) for the penalty\'s formula, and {names} has none. '
-                'Use mode="gradient" or mode="decoupled".'
+                f'mode="proximal" needs a prox(weight, step) for the penalty\'s formula, and {names} has '
+                'none. Use mode="gradient" or mode="decoupled".'
             )
         proximal = [index for index in able if len(plan.terms) == 1 or not plan.terms[index]._smooth]
         plan.refuse_computed('mode="proximal"', 'Use mode="gradient"', proximal)
@@ -62,15 +62,17 @@ class Proximal(Mode):
         first, names = batch.weights[0], [type(term).__name__ for term in terms]
         if len(terms) > 1:
             raise ValueError(
-                f"{' and '.join(names)} are both non-smooth on {first.name!r}, and their proximal steps do not add up. "
+                f"{' and '.join(names)} are both non-smooth on {first.name!r}, and their proximal steps do "
+                "not add up. "
                 'Give them different weights with include, or attach one of them with mode="gradient".'
             )
         per_weight = sizes.is_per_weight(self.optimizer.param_groups[batch.group])
         if per_weight and (first.tensor.is_complex() or not terms[0]._takes_tensor_steps):
             raise ValueError(
-                f"{type(updater(self.optimizer)).__name__} takes a step size per weight, for which {names[0]} has no "
-                f'proximal rule{" on complex weights" * first.tensor.is_complex()}. Use SGD or mode="gradient", '
-                "or pass precondition=False to shrink by the learning rate."
+                f"{type(updater(self.optimizer)).__name__} takes a step size per weight, for which "
+                f"{names[0]} has no "
+                f"proximal rule{' on complex weights' * first.tensor.is_complex()}. Use SGD or "
+                'mode="gradient", or pass precondition=False to shrink by the learning rate.'
             )
 
     def add_gradient(self, strengths: list[float], scaling: Scaling) -> None:
@@ -105,4 +107,4 @@ class Proximal(Mode):
 
 
 def _has_prox(term: Penalty) -> bool:
-    return isinstance(term, WeightPenalty) and is_weight_sum(term) and term._has("prox")
+    return is_weight_sum(term) and term._has("prox")

@@ -61,7 +61,8 @@ def check_options(penalty: Penalty, mode: str, schedule: Schedule | None) -> Non
         schedule is None or callable(schedule) or isinstance(schedule, Controller)
     ):
         raise TypeError(
-            f"schedule is {schedule!r}. Pass a function of the step, such as torchreg.schedules.Linear(0, 1, steps=100)."
+            f"schedule is {schedule!r}. Pass a function of the step, such as torchreg.schedules.Linear(0, 1, "
+            "steps=100)."
         )
 
 
@@ -95,7 +96,7 @@ class Regularizer(Handle):
 
     @property
     def factor(self) -> float:
-        """What the penalty's strength is multiplied by in the next step. Without a schedule, it can be set."""
+        """What the penalty's strength is multiplied by in the next step. Settable without a schedule."""
         if self._schedule is None or isinstance(self._schedule, Controller):
             return self._factor
         return check_number(f"The schedule's factor at step {self.step}", self._schedule(self.step))
@@ -143,7 +144,8 @@ class Regularizer(Handle):
                 and other._mode.shrunk & self._mode.shrunk
             ):
                 raise ValueError(
-                    f"{other._penalty} already takes a proximal step on these weights, and two such steps do not add "
+                    f"{other._penalty} already takes a proximal step on these weights, and two such steps do "
+                    "not add "
                     'up. Remove it, attach one sum of both, or use mode="gradient" for one of them.'
                 )
 

@@ -56,7 +56,7 @@ def _adam(group: Group, lr: Scalar, count: Scalar) -> Step:
 
 
 def _nadam(group: Group, lr: Scalar, count: Scalar) -> Step:
-    # It mixes the gradient and its average by 1 − μ now and μ next, which add up to more than 1 while μ rises.
+    # It mixes the gradient and its average by 1 − μ now and μ next, whose sum exceeds 1 while μ rises.
     now, following = (0.96 ** (t * group["momentum_decay"]) for t in (count, count + 1))
     return _adam(group, lr * (1 + group["betas"][0] * (now - following) / 2), count)
 
@@ -150,7 +150,7 @@ class StepSizes:
     def _labels(self, counts: list[Any]) -> list[float]:
         if not isinstance(counts[0], Tensor) or counts[0].is_cpu:
             return list(map(float, counts))
-        # Fused optimizers count on the device. These weights step together, so one reading sorts them for good.
+        # Fused optimizers count on the device. These weights step together, so one reading is enough.
         if any(count not in self._first_counts for count in counts):
             self._first_counts.update(zip(counts, torch.stack(counts).tolist(), strict=True))
         return [self._first_counts[count] for count in counts]

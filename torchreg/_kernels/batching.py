@@ -13,7 +13,7 @@ _scratch = threading.local()
 
 
 def spans(tensors: Sequence[Tensor]) -> Iterator[slice]:
-    """Runs of whole tensors, none much larger than the largest, so that temporaries never add up to a model."""
+    """Runs of whole tensors, none much larger than the largest, so temporaries never add up to a model."""
     sizes = [tensor.numel() for tensor in tensors]
     budget = CPU_PIECE if tensors[0].is_cpu else max(_ACCELERATOR_PIECE, *sizes)
     start = filled = 0
@@ -43,7 +43,7 @@ def _lengths(size: int) -> list[int]:
 
 
 def scratch_like(piece: Tensor) -> Tensor:
-    """Memory for one CPU temporary at a time. It is kept, because paging in fresh memory costs more than the work."""
+    """Memory for one CPU temporary at a time. It is kept: paging in fresh memory costs more than the work."""
     size = piece.numel()
     if not (1 << 15 < size <= CPU_PIECE and piece.dtype == torch.float32 and piece.is_contiguous()):
         return torch.empty_like(piece)

@@ -15,7 +15,9 @@ from .._tensors import Scalar, add_up, is_half, is_sharded, local, under_transfo
 from .batching import pieces, scratch_like, spans
 from .compiling import compile_kernels, compiled
 
-_softshrink = torch._C._nn.softshrink  # the public one has no `out`
+Tensors = list[Tensor] | tuple[Tensor, ...]
+
+_softshrink: Any = torch._C._nn.softshrink  # the public one has no `out`
 _BLOCK = 256  # one float32 reduction over millions of values drifts by percents; one over a block does not
 
 
@@ -52,7 +54,7 @@ class _Total(torch.autograd.Function):
         return add_up([widen(g * t).sum() for g, t in zip(gradients, tangents, strict=True)])
 
 
-def _power_sum(tensors: Sequence[Tensor], power: int) -> Tensor:
+def _power_sum(tensors: Tensors, power: int) -> Tensor:
     if not tensors[0].is_cpu:
         norms = torch._foreach_norm(tensors, power, dtype=torch.float32 if is_half(tensors[0]) else None)
         return torch.stack(norms).pow(power).sum()
@@ -67,7 +69,7 @@ def _power_sum(tensors: Sequence[Tensor], power: int) -> Tensor:
     return add_up(sums)
 
 
-def _gradients(weights: Sequence[Tensor], scale: Scalar, l1: float, l2: float) -> Sequence[Tensor]:
+def _gradients(weights: Tensors, scale: Scalar, l1: float, l2: float) -> Tensors:
     if torch.is_grad_enabled() or (isinstance(scale, Tensor) and not torch._C._has_storage(scale)):
         # A double or a batched backward pass.
         return [(scale * (l1 * w.sign() + 2 * l2 * w)).to(w.dtype) for w in weights]
@@ -79,7 +81,7 @@ def _gradients(weights: Sequence[Tensor], scale: Scalar, l1: float, l2: float) -
             for weight, gradient in pieces(*pair):
                 torch.sign(weight, out=gradient).mul_(scale)
         return gradients
-    gradients = torch._foreach_sign(weights)  # type: ignore[assignment]
+    gradients = list(torch._foreach_sign(weights))
     if l2:
         torch._foreach_add_(gradients, weights, alpha=2 * l2 / l1)
     torch._foreach_mul_(gradients, l1 * scale)
@@ -121,11 +123,7 @@ def shrink(weights: Sequence[Tensor], size: StepSize, l1: float, l2: float) -> N
     weights = list(map(local, weights))
     accumulators = [widen(local(tensor)) for tensor in size.accumulators or ()]
     # The floor keeps the step finite where eps is 0 and a weight has had no gradient.
-    numbers = (
-        size.rate,
-        size.eps + 1e-15,
-        size.limit or 0.0 if not isinstance(size.limit, Tensor) else size.limit,
-    )
+    numbers = size.rate, size.eps + 1e-15, 0.0 if size.limit is None else size.limit
     if compile_kernels.get():
         tensors = [_as_tensor(number, weights[0]) for number in numbers]
         compiled(_shrink)(weights, accumulators, *tensors, size.root, l1, l2)
@@ -175,7 +173,7 @@ def _shrink(
     torch._foreach_mul_(weights, magnitudes)
 
 
-def _add_(tensors: Sequence[Tensor], number: Scalar) -> None:
+def _add_(tensors: Tensors, number: Scalar) -> None:
     # Without `alpha`, a tensor is read as a Python number, which waits for the accelerator.
     if isinstance(number, Tensor):
         torch._foreach_add_(tensors, number, alpha=1)

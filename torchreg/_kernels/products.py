@@ -5,12 +5,14 @@ from torch import Tensor
 
 from .._tensors import under_transform
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
+    "AVX"
+)
 _SMALLEST = 1 << 16
 
 
 def thin_product(rows: Tensor, matrix: Tensor) -> Tensor:
-    """rows @ matrix, without autograd. For such shapes, oneDNN takes about half the time of the default BLAS."""
+    """rows @ matrix, without autograd. For such shapes, oneDNN is about twice as fast as the BLAS."""
     if _HAS_ONEDNN and matrix.is_cpu and matrix.numel() >= _SMALLEST and matrix.dtype == torch.float32:
         flipped = matrix.T
         if torch.backends.mkldnn.enabled and not under_transform():

@@ -36,8 +36,8 @@ def outputs_at(model: nn.Module, inputs: Tensor, purpose: str) -> Iterator[tuple
         for layer in module.modules()
     ):
         raise ValueError(
-            f"{purpose} needs independent examples, but a BatchNorm without running statistics mixes the batch. "
-            "Use track_running_stats=True or another normalisation."
+            f"{purpose} needs independent examples, but a BatchNorm without running statistics mixes the "
+            "batch. Use track_running_stats=True or another normalisation."
         )
     # Neither fused attention nor cuDNN's RNNs have a second derivative.
     recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())

@@ -9,7 +9,7 @@ from .._tensors import eagerly, widen
 
 
 class GradientPenalty(nn.Module):
-    """λ·mean ‖∂f/∂x‖²_F over a batch, or λ·mean (‖∂f/∂x‖_F − target)². It is called as `penalty(model, inputs)`.
+    """λ·mean ‖∂f/∂x‖²_F over a batch, or λ·mean (‖∂f/∂x‖_F − target)². Call it as `penalty(model, inputs)`.
 
     The model runs as in eval mode, so that examples stay independent and nothing in it changes.
     The value is exact, at the cost of one backward pass per output.

@@ -46,7 +46,7 @@ class MCP(WeightPenalty):
         return weight.sgn() * torch.where(convex, firm.minimum(magnitude), hard)
 
     def _split(self) -> tuple[WeightPenalty, WeightPenalty] | None:
-        # MCP's prox pushes large weights outwards at once, while momentum answers late: they oscillate for ever.
+        # MCP's prox pushes large weights outwards at once, while momentum answers late: they oscillate.
         return (L1(), _Concave(self.threshold)) if self._keeps(MCP, "prox") else None
 
     def _options(self) -> dict[str, object]:

@@ -59,14 +59,14 @@ class Prior(WeightPenalty):
             or any(n not in (1, m) for n, m in zip(shape[::-1], tensor.shape[::-1], strict=False))
         ):
             raise ValueError(
-                f"{name} has shape {tuple(tensor.shape)}, which a prior of shape {tuple(shape)} does not fit. "
-                "Use scalar parameters, or choose the weights with include."
+                f"{name} has shape {tuple(tensor.shape)}, which a prior of shape {tuple(shape)} does not "
+                "fit. Use scalar parameters, or choose the weights with include."
             )
         support = distribution.support
         if support is not None and support is not constraints.real and not support.check(tensor).all():
             raise ValueError(
-                f"{name} has values outside the support of {self.distribution}. Use a distribution on the whole "
-                "real line, or keep the weights inside it with a parametrization."
+                f"{name} has values outside the support of {self.distribution}. Use a distribution on the "
+                "whole real line, or keep the weights inside it with a parametrization."
             )
         return -distribution.log_prob(tensor).sum()
 

@@ -96,7 +96,7 @@ class SpectralNorm(WeightPenalty):
     def _operators(self, model: Resolved, weight: Weight) -> dict[str, Operator]:
         """One operator for each input size that the layer meets."""
         name, layer, tensor = weight.name, weight.module, widen(whole(weight.tensor))
-        if tensor.ndim < 2 or layer is None and not 3 <= tensor.ndim <= 5:
+        if tensor.ndim < 2 or (layer is None and not 3 <= tensor.ndim <= 5):
             return {name: Matrix(to_rows(tensor))}
         if self.conv == "reshape" or not (layer is None or isinstance(layer, CONVOLUTIONS)):
             return {name: Matrix(to_rows(tensor, layer) if tensor.ndim > 2 else tensor)}
