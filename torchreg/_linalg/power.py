@@ -1,7 +1,8 @@
 """Estimates of the largest singular value. They read low, and are never a bound."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -69,58 +70,72 @@ def _restored(op: Operator, state: State | None) -> State | None:
 
 
 def refine(operators: Sequence[Operator], states: Sequence[State]) -> tuple[list[Estimate], list[State]]:
-    """One step of block power iteration, with no host sync. Blocks of one shape share their small algebra."""
-    alike = defaultdict(list)
+    """One step of block power iteration, with no host sync. Blocks of one width share their small algebra."""
+    alike: dict[Any, dict[torch.Size, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, state in enumerate(states):
         block = state["vectors"]
-        alike[block.shape, block.dtype, block.device].append(index)
+        width, size = block.shape[-2:]
+        alike[width, width < size, block.dtype, block.device][block.shape].append(index)
     results = {}
-    for indices in alike.values():
-        images = [operators[i].gram(states[i]["vectors"], states[i]) for i in indices]
-        x = torch.stack([states[i]["vectors"] for i in indices])
-        parts = _rayleigh_ritz(x, torch.stack([y for _, y in images]))
-        for i, (z, _), sigma, left, mixture, vectors in zip(indices, images, *parts, strict=True):
-            found = Estimate(sigma, left, mixture @ z, states[i])
+    for by_shape in alike.values():
+        indices = [index for group in by_shape.values() for index in group]
+        images = {i: operators[i].gram(states[i]["vectors"], states[i]) for i in indices}
+        xs = [torch.stack([states[i]["vectors"] for i in group]) for group in by_shape.values()]
+        ys = [torch.stack([images[i][1] for i in group]) for group in by_shape.values()]
+        for i, (sigma, left, mixture, vectors) in zip(indices, _advance(xs, ys), strict=True):
+            found = Estimate(sigma, left, mixture @ images[i][0], states[i])
             results[i] = found, {"vectors": vectors} | operators[i].climb(left, found.right, states[i])
     ordered = [results[index] for index in range(len(states))]
     return [found for found, _ in ordered], [state for _, state in ordered]
 
 
-def _rayleigh_ritz(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From x and y = x·B·Bᴴ: σ, the left vector, the mixture of x·B that is the right one, and the next x."""
-    dtype, (width, size) = x.dtype, x.shape[-2:]
-    pair = torch.cat([x, y], dim=-2).to(torch.promote_types(dtype, torch.float64))
-    products = pair @ pair.mH
-    xx, xy, yy = products[..., :width, :width], products[..., :width, width:], products[..., width:, width:]
+def _advance(xs: list[Tensor], ys: list[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+    """Per stacked x and y = x·B·Bᴴ: σ, the left vector, the right one as a mix of x·B, and the next x."""
+    dtype, (width, size) = xs[0].dtype, xs[0].shape[-2:]
+    exact = torch.promote_types(dtype, torch.float64)
+    pairs = [torch.cat([x, y], dim=-2).to(exact) for x, y in zip(xs, ys, strict=True)]
+    products = [(pair @ pair.mH).flatten(0, -3) for pair in pairs]
+    sigma, mixture, recipe = _rayleigh_ritz(torch.cat(products), moves=width < size)
+    answers = sigma.to(dtype.to_real()), mixture.to(dtype), recipe
+    shares = (answer.split_with_sizes(list(map(len, products))) for answer in answers)
+    for x, pair, *parts in zip(xs, pairs, *shares, strict=True):
+        sigma, mixture, recipe = (part.reshape(*x.shape[:-2], *part.shape[1:]) for part in parts)
+        rows = (recipe @ pair).to(dtype)
+        # One diverged step must not spoil the state.
+        following = torch.where(sigma < math.inf, rows[..., 1:, :], x) if width < size else x
+        yield from zip(sigma[..., 0, 0], rows[..., :1, :], mixture, following, strict=True)
+
+
+def _rayleigh_ritz(products: Tensor, moves: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """From the Gram matrix of [x; y]: σ, the mix, and the factors on [x; y] of the left vector and next x."""
+    width = products.shape[-1] // 2
+    xy, yy = products[:, :width, width:], products[:, width:, width:]
     top = _top_eigenvector(yy)
-    image = top @ pair[..., width:, :]
-    stretch = torch.linalg.vector_norm(image, dim=-1, keepdim=True).clamp_min(1e-150)
+    stretch = (top @ yy @ top.mH).abs().sqrt().clamp_min(1e-150)
     # The norm of top·x·B. Where B vanishes, rounding alone decides this product, hence the floor.
     length = torch.maximum((top @ xy @ top.mH).abs(), 1e-6 * stretch).sqrt()
     vanishes = stretch <= 1e-150
-    sigma, mixture = (stretch / length).masked_fill(vanishes, 0), (top / length).masked_fill(vanishes, 0)
-    left = (image / stretch).to(dtype)
-    if width < size:
+    sigma, top = (stretch / length).masked_fill(vanishes, 0), top.masked_fill(vanishes, 0)
+    recipe = torch.nn.functional.pad(top / stretch, (width, 0))
+    if moves:
         # Shifting by half the lowest Ritz value doubles the speed on a flat spectrum. The small
         # multiple of x keeps the block independent when B has a low rank or is zero.
-        ritz = xy.diagonal(dim1=-2, dim2=-1).real
-        scale = ritz.amax(-1)[..., None, None].clamp_min(1e-100)
-        shift = 1e-3 - ritz.amin(-1)[..., None, None] / (2 * scale)
-        gram = yy / scale**2 + (xy + xy.mH) * (shift / scale) + xx * shift**2
-        gram.diagonal(dim1=-2, dim2=-1).add_(1e-13)
-        lower = torch.linalg.cholesky_ex(gram).L
-        identity = torch.eye(width, dtype=lower.dtype, device=lower.device)
-        inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
-        moved = (torch.cat([inverse * shift, inverse / scale], dim=-1) @ pair).to(dtype)
-        x = torch.where(sigma.isfinite(), moved, x)  # one diverged step must not spoil the state
-    return sigma[..., 0, 0].to(dtype.to_real()), left, mixture.to(dtype), x
+        lowest, scale = xy.diagonal(dim1=-2, dim2=-1).real[..., None].aminmax(dim=1, keepdim=True)
+        scale = scale.clamp_min(1e-100)
+        shift = 1e-3 - lowest / (2 * scale)
+        identity = torch.eye(width, dtype=products.dtype, device=products.device)
+        shifted = torch.cat([identity * shift, identity / scale], dim=-1)
+        lower = torch.linalg.cholesky_ex((shifted @ products @ shifted.mH).add_(identity, alpha=1e-13)).L
+        recipe = torch.cat([recipe, torch.linalg.solve_triangular(lower, shifted, upper=False)], dim=1)
+    return sigma, top / length, recipe
 
 
 def _top_eigenvector(gram: Tensor) -> Tensor:
     """As a row. By repeated squaring, since `eigh` waits for the accelerator."""
     for _ in range(3 if gram.shape[-1] > 1 else 0):
-        largest = gram.diagonal(dim1=-2, dim2=-1).real.amax(-1)[..., None, None]
-        gram = torch.linalg.matrix_power(gram / largest.clamp_min(1e-300), 64)
+        gram = gram / gram.abs().amax((1, 2), keepdim=True).clamp_min(1e-300)
+        for _ in range(6):
+            gram = torch.bmm(gram, gram)
     best = gram.diagonal(dim1=-2, dim2=-1).real.argmax(-1)[..., None, None]
     row = gram.take_along_dim(best, dim=-2)
     return row / row.abs().amax(-1, keepdim=True).clamp_min(1e-300)
