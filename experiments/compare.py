@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -20,6 +21,8 @@ from .settings import Settings
 from .store import Store
 from .training import Run, train
 
+_TINY = 5e6  # inputs × parameters; below this, waking a second thread costs more than it saves
+
 
 def compare(settings: Settings) -> None:
     # Under DDP, Lightning starts this same command again for each further rank.
@@ -30,7 +33,9 @@ def compare(settings: Settings) -> None:
     search_current_folder()
     problem = Problem(load_source(settings), settings)
     options = preflight.trainer_options(problem)
-    preflight.check_model(problem)
+    model = preflight.checked_model(problem)
+    if math.prod(problem.input_shape) * sum(p.numel() for p in model.parameters()) < _TINY:
+        torch.set_num_threads(1)
     arms, notes = preflight.checked_arms(problem)
     config = settings.identity() | {
         "arms": {arm.name: arm.spec for arm in arms},

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
@@ -22,7 +23,12 @@ OVERFITTING_CHARTS = {
         kind: ["Multiline", [f"{kind}/train", f"{kind}/test"]] for kind in ("loss", "accuracy")
     }
 }
-_HISTOGRAM_SAMPLE = 100_000
+_BINS = 30  # as many as TensorBoard draws
+
+
+def logger_in(folder: Path) -> TensorBoardLogger:
+    """With a long queue, so that training never waits for the writer's thread."""
+    return TensorBoardLogger(folder, name="", version="", default_hp_metric=False, max_queue=1000)
 
 
 def fit(trainer: Trainer, module: LightningModule, **data: Any) -> None:
@@ -35,10 +41,14 @@ def fit(trainer: Trainer, module: LightningModule, **data: Any) -> None:
 
 
 def log_histograms(logger: TensorBoardLogger, model: nn.Module, epoch: int) -> None:
+    # Not add_histogram: it wakes NumPy's threads, which then fight PyTorch's for the cores.
     for name, weight in model.named_parameters():
         if weight.ndim > 1:
-            sample = weight.detach().flatten()[:: 1 + 2 * (weight.numel() // _HISTOGRAM_SAMPLE)].float()
-            logger.experiment.add_histogram(f"weights/{name}", sample[sample.isfinite()], epoch, bins=60)
+            values = weight.detach().flatten().cpu().double().nan_to_num(0.0, 0.0, 0.0)
+            counts, edges = torch.histogram(values, _BINS)
+            moments = [t.item() for t in (*values.aminmax(), counts.sum(), values.sum(), values @ values)]
+            buckets = edges.tolist(), [0, *counts.tolist()]  # TensorBoard stores right edges only
+            logger.experiment.add_histogram_raw(f"weights/{name}", *moments, *buckets, epoch)
 
 
 def tensorboard_command(folder: Path) -> str:

@@ -41,7 +41,7 @@ def trainer_options(problem: Problem) -> dict[str, Any]:
     return options
 
 
-def check_model(problem: Problem) -> None:
+def checked_model(problem: Problem) -> torch.nn.Module:
     model, (inputs, targets) = ready_model(problem, 0).eval(), problem.example
     name = problem.settings.model
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -64,6 +64,7 @@ def check_model(problem: Problem) -> None:
             f"For this {problem.task}, {name} must return one tensor with {problem.outputs} outputs per "
             f"example, but a batch of {len(inputs)} gave {shape or type(outputs).__name__}."
         )
+    return model
 
 
 def checked_arms(problem: Problem) -> tuple[list[Arm], list[str]]:

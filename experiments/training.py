@@ -16,7 +16,7 @@ import torchreg
 from .arms import Arm
 from .data.examples import Batch
 from .data.splits import Problem, Splits
-from .events import OVERFITTING_CHARTS, QUIET, fit, log_histograms
+from .events import OVERFITTING_CHARTS, QUIET, fit, log_histograms, logger_in
 from .models import build_model
 
 Run = dict[str, Any]
@@ -132,9 +132,7 @@ def train(
     learner = Learner(
         model, splits, ["train", "val"] if folder is None else ["train", "val", "test"], on_epoch
     )
-    logger = (
-        None if folder is None else TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
-    )
+    logger = None if folder is None else logger_in(folder)
     callback = arm.callback(model, prefix="model.")
     every_epoch = math.ceil(len(splits.order) / options.get("accumulate_grad_batches", 1))
     defaults: dict[str, Any] = QUIET | {
