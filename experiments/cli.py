@@ -42,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"torchreg: {error}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
-        print("Interrupted. The same command continues from the finished runs.", file=sys.stderr)
+        way_on = " The same command continues from the finished runs." if options.command == "compare" else ""
+        print(f"Interrupted.{way_on}", file=sys.stderr)
         sys.exit(130)
 
 

@@ -31,6 +31,11 @@ def logger_in(folder: Path) -> TensorBoardLogger:
     return TensorBoardLogger(folder, name="", version="", default_hp_metric=False, max_queue=1000)
 
 
+def with_cosine_decay(optimizer: torch.optim.Optimizer, steps: int) -> dict[str, Any]:
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
+
+
 def fit(trainer: Trainer, module: LightningModule, **data: Any) -> None:
     try:
         trainer.fit(module, **data)

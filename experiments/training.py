@@ -16,7 +16,7 @@ import torchreg
 from .arms import Arm
 from .data.examples import Batch
 from .data.splits import Problem, Splits
-from .events import OVERFITTING_CHARTS, QUIET, fit, log_histograms, logger_in
+from .events import OVERFITTING_CHARTS, QUIET, fit, log_histograms, logger_in, with_cosine_decay
 from .models import build_model
 
 Run = dict[str, Any]
@@ -57,10 +57,7 @@ class Learner(LightningModule):
         optimizer = make_optimizer(self.problem, self)
         if self.problem.settings.lr_decay == "none":
             return optimizer
-        decay = torch.optim.lr_scheduler.CosineAnnealingLR(
-            optimizer, int(self.trainer.estimated_stepping_batches)
-        )
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
+        return with_cosine_decay(optimizer, int(self.trainer.estimated_stepping_batches))
 
     def on_train_start(self) -> None:
         self._first_loss = self._evaluate(["train"])["loss/train"]

@@ -15,6 +15,7 @@ from ..errors import UserError
 from ..settings import TORCHVISION_DATA
 from .examples import Source, in_memory
 
+DIABETES_FEATURES = ["age", "sex", "bmi", "bp", "s1", "s2", "s3", "s4", "s5", "s6"]
 _PATIENCE = 10  # seconds without an answer, after which a download counts as offline
 
 

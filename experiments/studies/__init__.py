@@ -1,0 +1,30 @@
+"""`torchreg study`: each module draws one idea, in `run(lab) -> (figure, results)`."""
+
+import importlib
+import itertools
+from pathlib import Path
+
+import torch
+
+from ..errors import UserError
+from ..events import tensorboard_command
+from ..store import FORMAT, write_json
+from .lab import Lab
+
+
+def run_study(name: str, out: Path | None) -> None:
+    folder = _new_folder(name) if out is None else out.expanduser()
+    if folder.exists() and not (folder.is_dir() and all(p.name.startswith(".") for p in folder.iterdir())):
+        raise UserError(f"{folder} is in use, and results are never overwritten. Choose a new --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)  # the models are too small to gain from more
+    print(f"Running the {name} study, which takes under a minute.", flush=True)
+    figure, results = importlib.import_module(f".{name}", __name__).run(Lab(folder))
+    figure.savefig(folder / f"{name}.png")
+    write_json(folder / "results.json", {"format": FORMAT, "study": name, **results})
+    print(f"The picture is {folder / name}.png. To explore the runs:\n  {tensorboard_command(folder)}")
+
+
+def _new_folder(name: str) -> Path:
+    candidates = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
+    return next(folder for folder in candidates if not folder.exists())

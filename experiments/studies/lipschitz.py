@@ -1,0 +1,97 @@
+"""Bounds on the Lipschitz constant during training, and the robustness that a small one buys."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+import torchreg
+
+from ..arms import Arm
+from ..data.splits import Problem, Splits
+from ..models import build_model
+from ..plots import panels
+from .lab import Lab, Recipe, noisy_digits
+
+_ARMS = ("none", "l2", "spectral", "lipschitz")
+_STEPS = 500
+_MEASURED = (1, 30, 100, 200, 350)
+_RADII = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+_TEST_IMAGES = 500
+_SEARCH_STEPS = 10
+
+
+def _accuracy_within(radius: float, model: nn.Module, x: Tensor, y: Tensor) -> float:
+    """The share of images that stay right while gradient ascent on the loss moves them up to `radius`."""
+    shift, right = torch.zeros_like(x), torch.ones_like(y, dtype=torch.bool)
+    for _ in range(_SEARCH_STEPS + 1):
+        outputs = model(x + shift.requires_grad_())
+        right &= outputs.argmax(1) == y
+        (slope,) = torch.autograd.grad(F.cross_entropy(outputs, y), shift)
+        step = F.normalize(slope.flatten(1), eps=1e-30).view_as(x) * (2.5 * radius / _SEARCH_STEPS)
+        shift = (shift.detach() + step).renorm(2, 0, radius)
+    return right.double().mean().item()
+
+
+@torch.no_grad()
+def _certified(bound: float, model: nn.Module, x: Tensor, y: Tensor) -> list[float]:
+    """No change of norm r can close a lead of more than √2·L·r between two logits."""
+    outputs = model(x)
+    lead = outputs.gather(1, y[:, None])[:, 0] - outputs.scatter(1, y[:, None], -math.inf).amax(1)
+    return [(lead > math.sqrt(2) * bound * radius).double().mean().item() for radius in _RADII]
+
+
+def _one_run(lab: Lab, problem: Problem, arm: Arm, seed: int) -> dict[str, Any]:
+    x, y = problem.test[torch.arange(_TEST_IMAGES)]
+
+    def bounds(model: nn.Module) -> dict[str, float]:
+        return {
+            "lipschitz/upper": torchreg.lipschitz_bound(model, problem.input_shape),
+            "lipschitz/lower": torchreg.lipschitz_lower_bound(model, x[:128]),
+        }
+
+    model, adam = build_model(problem, seed), partial(torch.optim.Adam, lr=problem.settings.lr)
+    recipe = Recipe(Splits(problem, seed), F.cross_entropy, adam, _STEPS, bounds, _MEASURED)
+    history = lab.fit(f"{arm.name}/seed-{seed}", model, recipe, arm.callback(model, prefix="model."))
+    return {
+        "arm": arm.name,
+        "seed": seed,
+        "history": history,
+        "layer_norms": [layer["sigma"] for layer in torchreg.summary(model)],
+        "accuracy": [_accuracy_within(radius, model, x, y) for radius in _RADII],
+        "certified_accuracy": _certified(history["lipschitz/upper"][-1], model, x, y),
+    }
+
+
+def run(lab: Lab) -> tuple[Figure, dict[str, Any]]:
+    problem = noisy_digits()
+    arms = [Arm.parse(name, problem.settings.arms[name], problem.input_shape) for name in _ARMS]
+    runs = [_one_run(lab, problem, arm, seed) for arm in arms for seed in problem.settings.seeds]
+    return _draw(runs), {"arms": {arm.name: arm.spec for arm in arms}, "radii": _RADII, "runs": runs}
+
+
+def _draw(runs: list[dict[str, Any]]) -> Figure:
+    figure, (bounds, attacked, certified) = panels(3, 3, (3.8, 3.2))
+    figure.suptitle("The digits MLP with noisy labels, over three seeds")
+    for index, arm in enumerate(_ARMS):
+        own, colour = [run for run in runs if run["arm"] == arm], f"C{index}"
+        for side, style in (("upper", "-"), ("lower", "--")):
+            values = np.mean([run["history"][f"lipschitz/{side}"] for run in own], axis=0)
+            bounds.plot(own[0]["history"]["step"], values, style, color=colour)
+        for axis, key in ((attacked, "accuracy"), (certified, "certified_accuracy")):
+            shares = 100 * np.array([run[key] for run in own])
+            axis.plot(_RADII, shares.mean(0), ".-", color=colour, label=arm)
+            axis.fill_between(_RADII, shares.min(0), shares.max(0), color=colour, alpha=0.2, linewidth=0)
+            axis.set(xlabel="ℓ2 norm of the change to an image", ylabel="test accuracy %", ylim=(0, 100))
+    bounds.set(
+        title="upper (solid) and lower bound", xlabel="step", ylabel="Lipschitz constant", yscale="log"
+    )
+    attacked.set_title("under the worst change found")
+    certified.set_title("guaranteed by the upper bound")
+    certified.legend(frameon=False)
+    return figure
