@@ -63,7 +63,8 @@ class Matrix(Operator):
     def __init__(self, matrix: Tensor) -> None:
         self.flipped = matrix.shape[0] > matrix.shape[1]
         self.weight = matrix.T if self.flipped else matrix
-        self.block_shape = _block_shape(len(self.weight), 8)
+        # On a small matrix, a wider block costs next to nothing.
+        self.block_shape = _block_shape(len(self.weight), 16 if matrix.numel() <= 1 << 14 else 8)
 
     def gram(self, x: Tensor, state: State) -> tuple[Tensor, Tensor]:
         matrix = self.weight.detach()
