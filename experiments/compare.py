@@ -41,9 +41,9 @@ def compare(settings: Settings) -> None:
         "arms": {arm.name: arm.spec for arm in arms},
         "task": problem.task,
         "batch_size": problem.batch_size,
-        "examples": problem.sizes() | {"fingerprint": problem.source.fingerprint},
     }
-    store = Store(settings.out, config, writes=first_rank)
+    examples = problem.sizes() | {"fingerprint": problem.source.fingerprint}
+    store = Store(settings.out, config, examples, writes=first_rank)
     columns = (
         TextColumn("{task.description:<32}", markup=False),
         BarColumn(),
@@ -52,7 +52,7 @@ def compare(settings: Settings) -> None:
         TimeElapsedColumn(),
     )
     with store.opened():
-        for line in filter(None, [report.describe(store.config), problem.source.note, *notes]):
+        for line in filter(None, [report.describe(store.results), problem.source.note, *notes]):
             console.print(line)
         if done := len(store.results["runs"]) + len(store.results["trials"]):
             console.print(f"{store.folder} has {done} finished runs, which are kept.")

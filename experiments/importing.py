@@ -30,4 +30,7 @@ def build(path: str, arguments: dict[str, Any], offered: dict[str, Any], choices
         raise UserError(
             f"Cannot call {path}: {error}. Set its arguments with --model-args or --data-args."
         ) from None
-    return factory(**arguments)
+    try:
+        return factory(**arguments)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"{path} failed with the arguments {arguments}: {error}") from None

@@ -31,7 +31,7 @@ def panels(
 def curves(results: dict[str, Any]) -> Figure:
     config = results["config"]
     figure, axes = panels(len(config["arms"]), 3, sharey=True)
-    figure.suptitle(describe(config), parse_math=False, fontsize=11)
+    figure.suptitle(describe(results), parse_math=False, fontsize=11)
     finished = [run for run in results["runs"] if run["status"] == "finished"]
     plain = [run["best"]["test_loss"] for run in finished if not config["arms"][run["arm"]]]
     for axis, arm in zip(axes, config["arms"], strict=True):

@@ -13,8 +13,8 @@ from .events import tensorboard_command
 Record = dict[str, Any]
 
 
-def describe(config: Record) -> str:
-    sizes = config["examples"]
+def describe(results: Record) -> str:
+    config, sizes = results["config"], results["examples"]
     noise = f", {100 * config['label_noise']:g}% of training labels flipped" if config["label_noise"] else ""
     return (
         f"{config['model']} on {config['data']}: {sizes['train']:,} train, {sizes['val']:,} validation, "

@@ -26,10 +26,12 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 class Store:
-    def __init__(self, out: str | None, config: dict[str, Any], *, writes: bool) -> None:
+    def __init__(
+        self, out: str | None, config: dict[str, Any], examples: dict[str, Any], *, writes: bool
+    ) -> None:
         """Under DDP, each rank keeps the results in memory and only the first one `writes`."""
-        self.config, self.writes = json.loads(json.dumps(config)), writes
-        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()
+        self.config, self.examples, self.writes = json.loads(json.dumps(config)), examples, writes
+        digest = hashlib.sha256(json.dumps([self.config, examples], sort_keys=True).encode()).hexdigest()
         self.folder = Path(out).expanduser() if out else Path("runs", f"compare-{digest[:8]}")
         self._file = self.folder / "results.json"
         self.results = self._read()
@@ -43,7 +45,8 @@ class Store:
                     raise UserError(
                         f"{self.folder / name} exists and is not this comparison's. Choose another --out."
                     )
-            return {"format": FORMAT, "config": self.config, "runs": [], "trials": [], "tuned": {}}
+            identity = {"format": FORMAT, "config": self.config, "examples": self.examples}
+            return identity | {"runs": [], "trials": [], "tuned": {}}
         try:
             results = json.loads(self._file.read_bytes())
             version, saved, _ = results["format"], dict(results["config"]), results["runs"]
@@ -51,7 +54,8 @@ class Store:
             raise UserError(f"{self._file} is not a comparison's results. Choose another --out.") from None
         if version != FORMAT:
             raise UserError(f"{self._file} has format {version}. Upgrade torchreg, or choose another --out.")
-        if differences := [key for key in self.config | saved if saved.get(key) != self.config.get(key)]:
+        saved["examples"], given = results.get("examples"), self.config | {"examples": self.examples}
+        if differences := [key for key in given | saved if saved.get(key) != given.get(key)]:
             raise UserError(
                 f"{self.folder} holds a comparison with other settings ({', '.join(differences)}). "
                 "Repeat its command to continue it, or choose another --out."

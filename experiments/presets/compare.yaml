@@ -18,7 +18,7 @@ trainer: {}
 arms:
   none: {}
   l2:
-    penalty: {class_path: L2, init_args: {strength: 5.6e-3}}
+    penalty: {class_path: L2, init_args: {strength: 5.7e-3}}
   l1:
     penalty: {class_path: L1, init_args: {strength: 1.8e-3}}
     mode: proximal
@@ -31,4 +31,4 @@ arms:
   spectral:
     penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-2}}
   lipschitz:
-    penalty: {class_path: Lipschitz, init_args: {strength: 1.0, target: 3.0}}
+    penalty: {class_path: Lipschitz, init_args: {strength: 1.0, target: 9.5}}

@@ -19,6 +19,7 @@ from ..plots import panels
 from .lab import Lab, Recipe, noisy_digits
 
 _ARMS = ("none", "l2", "spectral", "lipschitz")
+_TARGET = 3.0  # lower than the comparison's, which is chosen for loss and not for robustness
 _STEPS = 500
 _MEASURED = (1, 30, 100, 200, 350)
 _RADII = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
@@ -71,6 +72,7 @@ def _one_run(lab: Lab, problem: Problem, arm: Arm, seed: int) -> dict[str, Any]:
 def run(lab: Lab) -> tuple[Figure, dict[str, Any]]:
     problem = noisy_digits()
     arms = [Arm.parse(name, problem.settings.arms[name], problem.input_shape) for name in _ARMS]
+    arms = [arm.tuned(_TARGET) if arm.knob == "target" else arm for arm in arms]
     runs = [_one_run(lab, problem, arm, seed) for arm in arms for seed in problem.settings.seeds]
     return _draw(runs), {"arms": {arm.name: arm.spec for arm in arms}, "radii": _RADII, "runs": runs}
 

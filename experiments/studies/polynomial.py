@@ -82,7 +82,8 @@ def _draw(runs: list[dict[str, Any]], x: list[float], y: list[float]) -> Figure:
         axis.plot(_GRID, curve, color="tab:green" if fit["strength"] else "tab:red", label="fit")
         axis.plot(x, y, "ko", markersize=4)
         penalty = f"L2({fit['strength']:g})" if fit["strength"] else "no penalty"
-        scores = f"train {fit['train_loss']:.3f}, test {fit['test_loss']:.3f}, steepest slope {fit['largest_slope']:.1f}"
+        scores = f"train {fit['train_loss']:.3f}, test {fit['test_loss']:.3f}"
+        scores += f", steepest slope {fit['largest_slope']:.1f}"
         axis.set_title(f"degree {fit['degree']}, {penalty}\n{scores}", fontsize=10)
     axes[0].legend(frameon=False)
     return figure

@@ -1,0 +1,160 @@
+import math
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+from sklearn.metrics import accuracy_score, log_loss
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support import sigma
+from torchreg._penalties import spectral
+from torchreg_experiments import training, tuning
+from torchreg_experiments.data.splits import Splits
+from torchreg_experiments.studies.lab import noisy_digits
+
+
+def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys):
+    results = compare("--epochs", "100")
+    plain, *others = results["runs"]
+    assert [run["arm"] for run in others] == ["l2", "l1", "elastic-net", "spectral", "lipschitz"]
+    assert plain["train_loss"] < 0.05
+    assert all(run["test_loss"] <= 0.75 * plain["test_loss"] for run in others)
+    assert others[1]["sparsity"] >= 0.7
+    assert plain["best"]["val_loss"] == min(plain["history"]["loss/val"])
+    assert Path("out/curves.png").read_bytes().startswith(b"\x89PNG")
+    printed = capsys.readouterr()
+    assert "20% of training labels flipped" in printed.out
+    assert "tensorboard --logdir out" in printed.out
+    assert printed.err == ""
+
+
+def test_the_spectral_estimate_in_the_default_comparison(compare, monkeypatch):
+    ratios, estimate = [], spectral.estimate
+
+    def recording(matrices, *rest):
+        found = estimate(matrices, *rest)
+        ratios.extend(f.sigma.item() / sigma(m.weight) for f, m in zip(found, matrices.values(), strict=True))
+        return found
+
+    monkeypatch.setattr(spectral, "estimate", recording)
+    compare("--epochs", "100", "--only=[spectral]", "--seeds=[0,1,2]")
+    medians = [statistics.median(ratios[layer::3]) for layer in range(3)]
+    print(f"estimate / truth: worst {min(ratios):.4f}, median of the worst layer {min(medians):.4f}")
+    assert len(ratios) == 3 * 500 * 3
+    assert min(ratios) >= 0.94
+    assert min(medians) >= 0.99
+    assert max(ratios) <= 1 + 1e-5
+
+
+def test_events_hold_the_data_loss_apart_from_the_penalty(compare, monkeypatch):
+    models, ready = [], training.ready_model
+    monkeypatch.setattr(training, "ready_model", lambda *args: models.append(ready(*args)) or models[-1])
+    (run,) = compare("--only=[l2]")["runs"]
+    x, y = noisy_digits().test[torch.arange(1197)]
+    chances = models[-1](x).detach().double().softmax(1)
+    assert run["test_loss"] == pytest.approx(log_loss(y, chances))
+    assert run["test_accuracy"] == pytest.approx(accuracy_score(y, chances.argmax(1)))
+    events = EventAccumulator("out/l2/seed-0").Reload()
+    for tag, values in run["history"].items():
+        assert [(e.step, e.value) for e in events.Scalars(tag)] == [
+            (epoch, pytest.approx(value)) for epoch, value in enumerate(values, 1)
+        ]
+    assert [e.value for e in events.Scalars("penalty/L2/strength")] == pytest.approx([run["strength"]] * 2)
+    histogram = events.Histograms("weights/1.weight")[-1].histogram_value
+    assert sum(histogram.bucket) == histogram.num == 64 * 128
+    assert histogram.max == pytest.approx(models[-1][1].weight.max().item())
+    assert "custom_scalars__config__" in events.Tags()["tensors"]
+    assert events.PluginTagToContent("hparams")
+
+
+def test_arms_of_a_seed_are_paired_and_seeds_differ(compare):
+    config = "arms: {a: {}, b: {penalty: {class_path: SpectralNorm, init_args: {strength: 0}}}}"
+    a, b, other, _ = compare("--seeds=[0,1]", config=config)["runs"]
+    assert a["history"] == b["history"] != other["history"]
+
+
+def test_splits_are_disjoint_and_a_fifth_of_the_labels_is_flipped():
+    problem = noisy_digits()
+    splits = Splits(problem, 0)
+    rows = [part.examples.rows.tolist() for part in splits._splits.values()]
+    assert sorted(row for part in rows for row in part) == list(range(1797))
+    ((_, noisy),) = splits.evaluation_batches("train")
+    assert (noisy != problem.pool.fetch(torch.tensor(rows[0]))[1]).sum() == 60
+
+
+ARMS = """
+arms:
+  sum:
+    penalty:
+      class_path: Sum
+      init_args:
+        penalties:
+          - {class_path: L1, init_args: {strength: 1e-3, include: "1.*"}}
+          - {class_path: torchreg.Orthogonal, init_args: {strength: 1e-3, include: torch.nn.Linear}}
+    mode: proximal
+  prior:
+    penalty:
+      class_path: Prior
+      init_args:
+        strength: 0.01
+        distribution: {class_path: torch.distributions.Laplace, init_args: {loc: 0.0, scale: 1.0}}
+  start: {penalty: {class_path: L2SP, init_args: {strength: 0.1}}, mode: decoupled}
+  max-norm: {penalty: L2, bound: 0.1, per: unit}
+  budget:
+    penalty: {class_path: GroupLasso, init_args: {strength: 1e-3, by: input}}
+    schedule: {class_path: Budget, init_args: {omega: 100}}
+  mcp: {penalty: {class_path: MCP, init_args: {strength: 1e-3, threshold: 0.1}}, mode: proximal}
+  none:
+"""
+
+
+def test_any_arm_trains_and_its_code_runs(compare):
+    results = compare(config=ARMS)
+    assert len({run["train_loss"] for run in results["runs"]}) == 7
+    problem = noisy_digits()
+    for name, spec in results["config"]["arms"].items():
+        if spec:
+            model = training.ready_model(problem, 0)
+            scope = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+            exec("\n".join(training.Arm(name, spec).code()), scope)
+            assert scope["penalty"](model).isfinite()
+
+
+def test_a_diverging_arm_is_reported_and_the_rest_go_on(compare, capsys):
+    config = (
+        "{optimizer: sgd, arms: {wild: {penalty: {class_path: L2, init_args: {strength: 1e9}}}, none: {}}}"
+    )
+    wild, plain = compare(config=config)["runs"]
+    assert (wild["status"], wild["test_loss"], plain["status"]) == ("diverged", None, "finished")
+    assert "wild diverged on seeds [0]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
+def test_precision_is_a_flag(compare, device, precision):
+    arms = "--only=[l1,spectral,lipschitz]"
+    runs = compare(arms, f"--trainer.precision={precision}", f"--trainer.accelerator={device.type}")["runs"]
+    for run, plain in zip(runs, compare(arms, out="plain")["runs"], strict=True):
+        assert run["test_loss"] == pytest.approx(plain["test_loss"], rel=0.05)
+        assert run["test_loss"] != plain["test_loss"]
+
+
+def test_tuning_chooses_on_validation_and_reports_on_fresh_seeds(compare, capsys):
+    results = compare("--tune", "--only=[none,l2]", "--tune-seeds=[7]")
+    best = min(results["trials"], key=lambda trial: trial["val_loss"])
+    assert {trial["seed"] for trial in results["trials"]} == {7}
+    assert (results["runs"][1]["seed"], results["runs"][1]["strength"]) == (0, best["value"])
+    assert Path("out/tuning.png").exists()
+    assert f"penalty = torchreg.L2(strength={best['value']})" in capsys.readouterr().out.splitlines()[-3]
+
+
+@pytest.mark.parametrize("optimum", [1e-6, 3e-4, 1e-3, 0.9])
+def test_the_search_widens_to_an_optimum_outside_its_first_range(optimum):
+    value, at_edge = tuning.search(lambda value: math.log(value / optimum) ** 2, 1e-3)
+    assert abs(math.log10(value / optimum)) <= 0.14
+    assert not at_edge
+
+
+def test_the_search_leaves_divergence_and_admits_an_edge():
+    assert tuning.search(lambda value: math.inf if value > 2e-5 else -value, 1e-3) == (1.8e-5, False)
+    assert tuning.search(lambda value: value, 1e-3)[1]

@@ -1,0 +1,80 @@
+"""What takes a real process: being killed, DDP, and the installed wheel."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "torchreg_experiments", "compare", "--seeds=[0]"]
+
+
+def test_a_killed_and_continued_comparison_equals_an_unbroken_one(compare, capsys):
+    flags = ["--only=[none,l1,spectral]", "--epochs=15"]
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen(
+        [*COMMAND, "--out=out", *flags], stdout=subprocess.PIPE, env=environment
+    ) as process:
+        assert any(b"spectral, seed 0" in line for line in process.stdout)
+        while process.poll() is None and not any(Path("out/spectral").rglob("events.*")):
+            pass
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    finished = {path: path.stat().st_mtime_ns for path in Path("out/l1").rglob("events.*")}
+    assert compare(*flags) == compare(*flags, out="unbroken")
+    assert "has 2 finished runs" in capsys.readouterr().out
+    assert finished == {path: path.stat().st_mtime_ns for path in Path("out/l1").rglob("events.*")}
+    assert len(EventAccumulator("out/spectral/seed-0").Reload().Scalars("loss/test")) == 15
+
+
+def test_a_folder_in_use_is_refused(compare, refusal):
+    Path("out").mkdir()
+    Path("out/curves.png").write_text("someone's own")
+    assert "curves.png exists" in refusal("--only=[none]")
+    Path("out/curves.png").unlink()
+    results = compare("--only=[none]")
+    assert "other settings (lr)" in refusal("--only=[none]", "--lr=0.1")
+    Path("out/results.json").write_text(json.dumps(results | {"format": 2}))
+    assert "Upgrade torchreg" in refusal("--only=[none]")
+
+
+def test_two_comparisons_cannot_share_a_folder(compare, capsys):
+    with FileLock("out/.lock"), pytest.raises(SystemExit):
+        compare("--only=[none]")
+    assert "Another comparison is running" in capsys.readouterr().err
+
+
+def test_two_ddp_processes_equal_one(compare):
+    flags = ["--model=mine.Net", "--data=mine.Data", "--only=[l1,lipschitz]", "--epochs=3"]
+    ddp = ["--trainer.devices=2", "--trainer.strategy=ddp", "--out=ddp"]
+    done = subprocess.run([*COMMAND, *flags, *ddp], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("At the last epoch") == 1
+    runs = json.loads(Path("ddp/results.json").read_text())["runs"]
+    for run, alone in zip(runs, compare(*flags)["runs"], strict=True):
+        for tag, values in alone["history"].items():
+            assert run["history"][tag] == pytest.approx(values, rel=1e-4)
+
+
+def test_the_wheel_holds_every_source_file():
+    expected = set()
+    for folder, package in (("torchreg", "torchreg"), ("experiments", "torchreg_experiments")):
+        copy = shutil.copytree(
+            ROOT / folder, Path("tree", folder), ignore=shutil.ignore_patterns("__pycache__")
+        )
+        expected |= {f"{package}/{path.relative_to(copy).as_posix()}" for path in copy.rglob("*.*")}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, "tree")
+    subprocess.run(
+        [sys.executable, "-m", "build", "-wn", "-o", "dist", "tree"], check=True, capture_output=True
+    )
+    with zipfile.ZipFile(next(Path("dist").glob("torchreg_penalties-*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
