@@ -1,33 +1,19 @@
 """Two gloo processes on loopback end at the weights of one process."""
 
-import os
 from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import torchreg
-from tests.support import assert_values, batch, mlp, parameter, saved_and_loaded
+from tests.hooks.ranks import on_two_ranks, optimizer_for, start, whole, wrap
+from tests.support import assert_values, batch, parameter, saved_and_loaded
 from torchreg import L1, L2, GroupLasso, SpectralNorm, attach, constrain
 from torchreg.schedules import Budget, TargetSparsity
-
-
-def start(dtype=torch.float64):
-    """Odd widths, so that the shards are uneven, and one of them is empty."""
-    torch.manual_seed(0)
-    layers = (
-        nn.Unflatten(1, (2, 3)),
-        nn.Conv1d(2, 3, 2, padding=1),
-        nn.Flatten(),
-        *mlp(12, 21, 19, 1),
-        nn.Linear(1, 3),
-    )
-    return nn.Sequential(*layers).to(dtype)
 
 
 def hook(penalty, **options):
@@ -74,23 +60,9 @@ CASES = [(engine, name) for engine in ("ddp", "zero", "fsdp") for name in HOOKS]
 ]
 
 
-def wrap(engine, model):
-    if engine == "fsdp":
-        for module in (model[1], model[3], model[5], model):
-            fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
-    return nn.parallel.DistributedDataParallel(model) if engine in ("ddp", "zero") else model
-
-
-def whole(tensor):
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
-
-
 def run(engine, name, rows=slice(None)):
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
     model, build = wrap(engine, start()), (HOOKS | RUN_THE_MODEL)[name]
-    make = partial(ZeroRedundancyOptimizer, optimizer_class=optim.Adam) if engine == "zero" else optim.Adam
-    optimizer = make(model.parameters(), lr=0.01)
+    optimizer = optimizer_for(engine, model, optim.Adam, lr=0.01)
     handle, term = build and build(model, optimizer), L1(0.01) + SpectralNorm(0.1) + GroupLasso(0.01)
     for step in range(4):
         x, y = batch(step, torch.ones((), dtype=torch.float64))
@@ -161,25 +133,15 @@ def refusals():
     return stale
 
 
-def worker(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+def work(rank):
     results = {case: run(*case, slice(rank, None, 2)) for case in CASES}
     results |= {check.__name__: check() for check in (the_step, split_norm, messages, refusals)}
-    results |= {f"half, {engine}": half_precision_resumed(engine) for engine in ("ddp", "fsdp")}
-    torch.save(results, folder / f"{rank}.pt")
-    dist.barrier()
-    os._exit(0)  # gloo's threads can abort an orderly shutdown
+    return results | {f"half, {engine}": half_precision_resumed(engine) for engine in ("ddp", "fsdp")}
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        torch.multiprocessing.spawn(worker, (folder,), nprocs=2)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+    return on_two_ranks(work, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize(("engine", "name"), CASES)
