@@ -1,0 +1,77 @@
+"""What format 1 stored still opens. The files in format-1/ are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import torchreg
+from tests.lightning_support import Task, trainer
+from tests.support import train
+from torchreg.lightning import Constrain, Regularize
+from torchreg.schedules import Budget
+from torchreg_experiments.cli import main
+
+STORED = Path(__file__).with_name("format-1")
+
+
+def plain_loop():
+    torch.manual_seed(0)
+    layers = nn.Unflatten(1, (2, 3)), nn.Conv1d(2, 3, 2), nn.Flatten(), nn.Linear(6, 3)
+    model = nn.Sequential(*layers).bfloat16()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    penalty = torchreg.L1(0.01) + torchreg.SpectralNorm(0.1)
+    return (
+        model,
+        optimizer,
+        torchreg.attach(penalty, model, optimizer, mode="proximal", schedule=Budget(0.05)),
+    )
+
+
+def callbacks():
+    return Regularize(torchreg.L2(0.01), schedule=Budget(1.0)), Constrain(torchreg.L1(), bound=50.0)
+
+
+def keys(value, prefix=""):
+    items = value.items() if isinstance(value, dict) else enumerate(value[:1]) if type(value) is list else ()
+    return {path for key, part in items for path in (f"{prefix}{key}", *keys(part, f"{prefix}{key}/"))}
+
+
+def test_a_handles_state():
+    stored = torch.load(STORED / "handle.pt", weights_only=True)
+    model, optimizer, handle = plain_loop()
+    handle.load_state_dict(stored)
+    again = handle.state_dict()
+    assert again.pop("hook") == stored.pop("hook")
+    torch.testing.assert_close(again, stored, atol=0, rtol=0)
+    model, optimizer, fresh = plain_loop()
+    train(model, optimizer, 3)
+    assert keys(fresh.state_dict()) == keys(stored) | {"hook"}
+    assert (handle.step, handle.strength) == (3, pytest.approx(fresh.strength, rel=0.01))
+
+
+def test_the_callbacks_state(tmp_path):
+    stored = torch.load(STORED / "callbacks.pt", weights_only=True)
+    first = trainer(*callbacks(), max_steps=3)
+    first.fit(Task())
+    first.save_checkpoint(path := tmp_path / "last.ckpt")
+    checkpoint = torch.load(path, weights_only=True)
+    assert keys(checkpoint["callbacks"]) == keys(stored)
+    torch.save(checkpoint | {"callbacks": stored}, path)
+    trainer(*(resumed := callbacks())).fit(Task(), ckpt_path=path)
+    trainer(*(unbroken := callbacks())).fit(Task())
+    assert [callback.handles[0].step for callback in resumed] == [6, 6]
+    assert resumed[0].handles[0].strength == pytest.approx(unbroken[0].handles[0].strength, rel=1e-4)
+
+
+def test_a_config_and_its_results(tmp_path, capsys):
+    stored = json.loads((STORED / "results.json").read_text())
+    shutil.copy(STORED / "results.json", tmp_path)
+    for out in (tmp_path, tmp_path / "fresh"):
+        main(["compare", "--config", str(STORED / "config.yaml"), "--out", str(out)])
+    assert "finished runs, which are kept" in capsys.readouterr().out
+    assert json.loads((tmp_path / "results.json").read_text()) == stored
+    assert keys(json.loads((tmp_path / "fresh/results.json").read_text())) == keys(stored)

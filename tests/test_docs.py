@@ -1,0 +1,63 @@
+"""The examples of the README and docs/ run, and their links lead somewhere."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import mlp
+from torchreg_experiments import settings
+from torchreg_experiments.arms import Arm
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def run(examples):
+    model = mlp(dtype=torch.float32)
+    scope = {
+        "model": model,
+        "optimizer": torch.optim.Adam(model.parameters()),
+        "criterion": torch.nn.MSELoss(),
+    }
+    scope |= {"x": torch.randn(4, 6), "y": torch.randn(4, 3), "__name__": __name__}
+    for example in examples:
+        exec(example, scope)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(example for example in blocks(page, "python") if "transformers" not in example)
+
+
+@pytest.mark.skipif(not all(map(importlib.util.find_spec, ["transformers", "accelerate"])), reason="optional")
+def test_the_hugging_face_recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, *_, last = blocks(ROOT / "docs/recipes.md", "python")
+    run([first, last])
+
+
+def test_configs(tmp_path):
+    (tmp_path / "arms.yaml").write_text(*blocks(ROOT / "docs/compare.md", "yaml"))
+    for config in [tmp_path / "arms.yaml", *ROOT.glob("docs/configs/*.yaml")]:
+        for name, spec in settings.parse(["--config", str(config)]).arms.items():
+            assert (Arm.parse(name, spec, (6,)).callback(mlp()) is None) == (name == "none")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]

@@ -1,0 +1,102 @@
+"""Each private part of PyTorch and Lightning that the source uses. A failure here names what moved."""
+
+import inspect
+
+import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.nn.utils import prune
+
+from tests.lightning_support import Task, trainer
+from torchreg._kernels import products
+from torchreg._models import WRAPPER_CHILDREN
+
+
+def test_functorch_announces_itself_and_batched_gradients_have_no_storage():
+    seen = []
+    torch.func.grad(lambda x: seen.append(torch._C._are_functorch_transforms_active()) or x)(torch.ones(()))
+    assert seen == [True] and not torch._C._are_functorch_transforms_active()
+    x = torch.ones(2, requires_grad=True)
+    (y := 2 * x).register_hook(lambda gradient: seen.append(torch._C._has_storage(gradient)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [True, False] and torch._C._has_storage(x)
+
+
+def test_softshrink_writes_in_place():
+    x = torch.tensor([3.0, -0.5])
+    torch._C._nn.softshrink(x, 1.0, out=x)
+    assert x.tolist() == [2, 0]
+
+
+@pytest.mark.skipif(not products._HAS_ONEDNN, reason="needs oneDNN")
+def test_onednn_linear_is_a_product():
+    x, weight = torch.randn(8, 30), torch.randn(20, 30)
+    torch.testing.assert_close(
+        torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""), x @ weight.T
+    )
+
+
+def test_a_module_keeps_its_parts_in_these_dicts():
+    layer = prune.identity(nn.Linear(1, 1), "weight")
+    assert (set(layer._parameters), set(layer._buffers)) == ({"weight_orig", "bias"}, {"weight_mask"})
+    assert [hook._tensor_name for hook in layer._forward_pre_hooks.values()] == ["weight"]
+    assert nn.Sequential(layer)._modules == {"0": layer}
+    layer.compile(backend="eager")
+    assert vars(layer)["_compiled_call_impl"] is not None
+
+
+def test_wrappers_keep_the_module_under_these_names():
+    from lightning import Fabric
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    wrappers = torch.compile, checkpoint_wrapper, Fabric(accelerator="cpu").setup
+    for wrap, name in zip(wrappers, WRAPPER_CHILDREN, strict=True):
+        assert wrap(layer := nn.Linear(1, 1))._modules[name] is layer
+
+
+def test_norm_layers_share_a_base():
+    assert all(issubclass(cls, nn.modules.batchnorm._NormBase) for cls in (nn.BatchNorm2d, nn.InstanceNorm1d))
+
+
+def test_sharding_engines_leave_these_marks():
+    from torch.distributed.fsdp import _common_utils
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    assert (_common_utils.FSDP_WRAPPED_MODULE, _common_utils.FSDP_FLATTENED) == (
+        "_fsdp_wrapped_module",
+        "_fsdp_flattened",
+    )
+    assert "self._overlap_with_ddp" in inspect.getsource(ZeroRedundancyOptimizer.__init__)
+
+
+def test_a_hooked_step_is_marked_and_runs_in_this_frame():
+    step = type(torch.optim.SGD(nn.Linear(1, 1).parameters())).step
+    assert step.hooked
+    assert step.__code__.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
+    assert "self" in step.__code__.co_varnames + step.__code__.co_cellvars
+
+
+def test_an_operators_schema_tells_writes_and_aliases():
+    schema = torch.ops.aten.relu_.default._schema
+    assert schema.is_mutable and schema.returns[0].alias_info and schema.arguments[0].name == "self"
+
+
+def test_validation_of_a_distribution_can_be_switched_off():
+    distribution = torch.distributions.Exponential(1.0)
+    distribution._validate_args = False
+    assert distribution.log_prob(torch.tensor(-1.0)) == 1
+
+
+def test_lightning_tells_logging_steps_and_how_ddp_starts():
+    class Watching(Task):
+        def on_before_optimizer_step(self, optimizer):
+            seen.append(self.trainer._logger_connector.should_update_logs)
+
+    seen = []
+    trainer(log_every_n_steps=3).fit(Watching())
+    assert seen == [False, False, True] * 2
+    assert (DDPStrategy()._start_method, DDPStrategy(start_method="spawn")._start_method) == (
+        "popen",
+        "spawn",
+    )
