@@ -41,6 +41,22 @@ def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def with_adjoint(
+    affine: Callable[..., Tensor], x: Tensor, *constants: Tensor
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """affine(x, *constants), and the adjoint of its linear part."""
+    # In inference mode, where Lightning validates, some versions of `vjp` silently give zeros.
+    with torch.inference_mode(False):
+        x, *fixed = (t.clone() if t.is_inference() else t for t in (x, *constants))
+        image, pullback = torch.func.vjp(lambda x: affine(x, *fixed), x)[:2]
+
+    def adjoint(cotangent: Tensor) -> Tensor:
+        with torch.inference_mode(False):
+            return pullback(cotangent, create_graph=False)[0]
+
+    return image, adjoint
+
+
 def eagerly(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Keeps torch.compile out of stateful code, without importing the compiler until it is in use."""
 

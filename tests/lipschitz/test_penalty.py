@@ -78,3 +78,26 @@ def test_training_ends_near_the_target(make, shape, device):
     torchreg.attach(Lipschitz(1.0, input_shape=shape, target=4.0), model, optimizer)
     assert fit_digits(model, optimizer, 500, shape) > 0.85
     assert torchreg.lipschitz_bound(model, shape) == pytest.approx(4.0, rel=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Lipschitz(input_shape=(2, 4, 4), target=1e-3),
+        lambda: torchreg.SpectralNorm(input_shape=(2, 4, 4)),
+        lambda: lambda model: torchreg.summary(model, (2, 4, 4)).records[0]["sigma"],
+    ],
+    ids=["Lipschitz", "SpectralNorm", "summary"],
+)
+def test_a_first_call_in_inference_mode_is_right_and_spoils_nothing(make, dtype, device):
+    pick = Function(lambda x: x[:, torch.arange(3, device=x.device) // 2])
+    model = nn.Sequential(
+        conv(2, 3), nn.BatchNorm2d(3), nn.AvgPool2d(2), pick, nn.Flatten(), nn.Linear(12, 3)
+    )
+    model, measure = model.to(device, dtype), make()
+    with torch.inference_mode():
+        first = measure(model)
+    expected = make()(model)
+    assert expected > 0
+    torch.testing.assert_close([first, measure(model)], [expected, expected], rtol=1e-4, atol=0)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from .._tensors import with_adjoint
 from .convolution import Convolution, frequency_grid, tap_positions
 from .operators import FiniteConvolution
 
@@ -46,9 +47,9 @@ def chain_norms(matrices: Sequence[Tensor]) -> list[float]:
 def nonnegative_norm(affine: Callable[[Tensor], Tensor], shape: Sequence[int]) -> float:
     """For a matrix A with no negative entry and any positive x, σ² ≤ max (AᵀA·x)/x (Collatz and Wielandt)."""
     x = torch.ones(shape, dtype=torch.float64, device="cpu")
-    offset, adjoint = torch.func.vjp(affine, 0 * x)[:2]
+    offset, adjoint = with_adjoint(affine, 0 * x)
     for _ in range(8):
-        (image,) = adjoint(affine(x) - offset)
+        image = adjoint(affine(x) - offset)
         ratio = (image / x).where(x > 0, 0).max().item()  # x is 0 only at inputs that A never reads
         x = image / (ratio or 1)
     return math.sqrt(ratio)

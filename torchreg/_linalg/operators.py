@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.products import thin_product
-from .._tensors import under_transform
+from .._tensors import under_transform, with_adjoint
 from .convolution import Convolution, frequency_grid, tap_positions
 
 State = dict[str, Tensor]
@@ -89,8 +89,8 @@ class FiniteConvolution(Operator):
         return self.convolution(x.reshape(-1, *self.input_shape), weight).flatten(1)
 
     def gram(self, x: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        z, adjoint = torch.func.vjp(lambda x: self._apply(x, self.weight.detach()), x)[:2]
-        return z, adjoint(z)[0]
+        z, adjoint = with_adjoint(self._apply, x, self.weight.detach())
+        return z, adjoint(z)
 
     def pairing(self, left: Tensor, right: Tensor, sigma: Tensor, state: State) -> Tensor:
         return (self._apply(left, self.weight) * right.conj()).real.sum()

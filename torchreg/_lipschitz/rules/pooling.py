@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import fx
 
 from ..._linalg.bounds import nonnegative_norm
@@ -45,7 +46,10 @@ def _averaging(call: Call) -> Flow:
     if any(isinstance(index, Flow) for index in call.args.get("indices", ())):
         raise NoBound("its indices depend on the input")
     if "torchreg_gain" not in call.node.meta:
-        args, kwargs = fx.node.map_arg((call.node.args[1:], call.node.kwargs), lambda n: call.values[n].cpu())
+        with torch.inference_mode(False):  # autograd has to keep the indices
+            args, kwargs = fx.node.map_arg(
+                (call.node.args[1:], call.node.kwargs), lambda n: call.values[n].to("cpu", copy=True)
+            )
         operation: Any = call.node.target
         gain = nonnegative_norm(lambda tensor: operation(tensor, *args, **kwargs), call.input_shape)
         call.node.meta["torchreg_gain"] = gain
