@@ -138,8 +138,10 @@ class StepSizes:
             cohorts[label].append(index)
         for indices in cohorts.values():
             count = host_scalar(counts[indices[0]])
-            step = self._step(group, count.clamp_min(1) if isinstance(count, Tensor) else max(count, 1))
             members = [weights[index] for index in indices]
+            if isinstance(count, Tensor) and members[0].tensor.dtype == torch.float64:
+                count = count.double()  # or the bias correction would be rounded to float32
+            step = self._step(group, count.clamp_min(1) if isinstance(count, Tensor) else max(count, 1))
             if step.accumulator is None:
                 yield members, StepSize(strength * step.rate)
             else:
