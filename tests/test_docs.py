@@ -1,6 +1,6 @@
 """The examples of the README and docs/ run, and their links lead somewhere."""
 
-import importlib.util
+import os
 import re
 from pathlib import Path
 
@@ -37,7 +37,7 @@ def test_examples(page, tmp_path, monkeypatch):
     run(example for example in blocks(page, "python") if "transformers" not in example)
 
 
-@pytest.mark.skipif(not all(map(importlib.util.find_spec, ["transformers", "accelerate"])), reason="optional")
+@pytest.mark.skipif("TORCHREG_DOWNLOAD" not in os.environ, reason="downloads a pretrained model")
 def test_the_hugging_face_recipe(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, *_, last = blocks(ROOT / "docs/recipes.md", "python")
