@@ -1,6 +1,5 @@
 """The step takes w = 1 to 0.95: no data gradient, lr 0.1, L2(0.25)."""
 
-
 import pytest
 import torch
 from torch import optim

@@ -30,8 +30,8 @@ def test_no_host_sync(make, mode, fused):
         nn.Conv2d(3, 24, 3, padding=1),
         nn.Conv2d(24, 24, 3, 2),
         nn.Flatten(),
-        nn.Linear(216, 40),
-        nn.Linear(40, 3),
+        nn.Linear(216, 1300),  # large enough for launches of its own
+        nn.Linear(1300, 3),
     )
     model = nn.Sequential(*layers).cuda()
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)

@@ -1,6 +1,5 @@
 """Hooks on frozen, sparse, half-precision, channels_last and computed weights."""
 
-
 import pytest
 import torch
 from torch import nn, optim

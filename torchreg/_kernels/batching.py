@@ -9,13 +9,14 @@ from torch import Tensor
 # On a CPU, a piece and its temporaries stay in cache, so several operations cost one pass over memory.
 CPU_PIECE = 1 << 19
 _ACCELERATOR_PIECE = 1 << 22
+OWN_LAUNCH = 1 << 18  # from this size on, a pass over memory costs an accelerator more than a launch
 _scratch = threading.local()
 
 
-def spans(tensors: Sequence[Tensor]) -> Iterator[slice]:
+def spans(tensors: Sequence[Tensor], accelerator_piece: int = _ACCELERATOR_PIECE) -> Iterator[slice]:
     """Runs of whole tensors, none much larger than the largest, so temporaries never add up to a model."""
     sizes = [tensor.numel() for tensor in tensors]
-    budget = CPU_PIECE if tensors[0].is_cpu else max(_ACCELERATOR_PIECE, *sizes)
+    budget = CPU_PIECE if tensors[0].is_cpu else max(accelerator_piece, *sizes)
     start = filled = 0
     for index, size in enumerate(sizes):
         if filled and filled + size > budget:
@@ -26,10 +27,10 @@ def spans(tensors: Sequence[Tensor]) -> Iterator[slice]:
 
 
 def pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
-    """Matching cache-sized views of tensors of one shape."""
+    """Matching views of tensors of one shape, cache-sized on a CPU."""
     first = tensors[0]
     size = first.numel()
-    if size <= CPU_PIECE:
+    if size <= CPU_PIECE or not first.is_cpu:
         return iter([tensors])
     if all(tensor.is_contiguous() for tensor in tensors):
         return zip(*(tensor.view(-1).split_with_sizes(_lengths(size)) for tensor in tensors), strict=True)
@@ -45,7 +46,8 @@ def _lengths(size: int) -> list[int]:
 def scratch_like(piece: Tensor) -> Tensor:
     """Memory for one CPU temporary at a time. It is kept: paging in fresh memory costs more than the work."""
     size = piece.numel()
-    if not (1 << 15 < size <= CPU_PIECE and piece.dtype == torch.float32 and piece.is_contiguous()):
+    fits = piece.is_cpu and piece.dtype == torch.float32 and piece.is_contiguous()
+    if not (fits and 1 << 15 < size <= CPU_PIECE):
         return torch.empty_like(piece)
     if not hasattr(_scratch, "buffer"):
         with torch.inference_mode(False):

@@ -5,6 +5,7 @@ cache-sized pieces; an accelerator gets one launch per operation for many tensor
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from .._step_size import StepSize
 from .._tensors import Scalar, add_up, is_half, is_sharded, local, under_transform, widen
-from .batching import pieces, scratch_like, spans
+from .batching import OWN_LAUNCH, pieces, scratch_like, spans
 from .compiling import compile_kernels, compiled
 
 Tensors = list[Tensor] | tuple[Tensor, ...]
 
 _softshrink: Any = torch._C._nn.softshrink  # the public one has no `out`
+_NODE = 1 << 24  # weights per autograd node on an accelerator, which outruns Python on fewer
 _BLOCK = 256  # one float32 reduction over millions of values drifts by percents; one over a block does not
 
 
@@ -29,7 +31,7 @@ def can_sum(tensors: Sequence[Tensor]) -> bool:
 
 def total(tensors: Sequence[Tensor], l1: float, l2: float) -> Tensor:
     # One node per span, so that backward frees each gradient before it makes the next.
-    return add_up([_Total.apply(l1, l2, *tensors[span]) for span in spans(tensors)])
+    return add_up([_Total.apply(l1, l2, *tensors[span]) for span in spans(tensors, _NODE)])
 
 
 class _Total(torch.autograd.Function):
@@ -127,18 +129,38 @@ def shrink(weights: Sequence[Tensor], size: StepSize, l1: float, l2: float) -> N
     if compile_kernels.get():
         tensors = [_as_tensor(number, weights[0]) for number in numbers]
         compiled(_shrink)(weights, accumulators, *tensors, size.root, l1, l2)
-    elif not weights[0].is_cpu:
-        for span in spans(weights):
+    elif weights[0].is_cpu:
+        _shrink_each(weights, accumulators, numbers, size.root, l1, l2)
+    else:
+        # Tensor by tensor takes half the passes, but needs its numbers on the host.
+        on_host = not any(isinstance(number, Tensor) for number in numbers)
+        alone = [on_host and weight.numel() >= OWN_LAUNCH for weight in weights]
+        if any(alone):
+            large = list(compress(weights, alone)), list(compress(accumulators, alone))
+            _shrink_each(*large, numbers, size.root, l1, l2)
+        rest = [not flag for flag in alone]
+        weights, accumulators = list(compress(weights, rest)), list(compress(accumulators, rest))
+        for span in spans(weights) if weights else ():
             _shrink(weights[span], accumulators[span], *numbers, size.root, l1, l2)
-    elif not accumulators:
-        _shrink_evenly(weights, float(size.rate), l1, l2)
+
+
+def _shrink_each(
+    weights: list[Tensor],
+    accumulators: list[Tensor],
+    numbers: Sequence[Scalar],
+    root: bool,
+    l1: float,
+    l2: float,
+) -> None:
+    rate, eps, limit = map(float, numbers)
+    if not accumulators:
+        _shrink_evenly(weights, rate, l1, l2)
     elif l2:
         for pair in zip(weights, accumulators, strict=True):
             for weight, accumulator in pieces(*pair):
-                _shrink([weight], [accumulator], *numbers, size.root, l1, l2)
+                _shrink([weight], [accumulator], rate, eps, limit, root, l1, l2)
     else:
-        rate, eps, limit = map(float, numbers)
-        _threshold_unevenly(weights, accumulators, l1 * rate, eps, limit, size.root)
+        _threshold_unevenly(weights, accumulators, l1 * rate, eps, limit, root)
 
 
 def _shrink(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_choice, check_count, check_shape
+from .._kernels.batching import spans
 from .._linalg.convolution import Convolution
 from .._linalg.layouts import CONVOLUTIONS, stores_inputs_first, to_rows
 from .._linalg.operators import Matrix, Operator, operator_of
@@ -15,7 +16,18 @@ from .._memory import Effort, Memory, effort_for, estimating
 from .._models import run_example, runnable, twin
 from .._penalty import Resolved, WeightPenalty
 from .._selection import Patterns, Weight
-from .._tensors import Scalar, add_up, eagerly, full_precision, is_sharded, local, whole, widen
+from .._tensors import (
+    Scalar,
+    add_scaled_,
+    add_up,
+    eagerly,
+    full_precision,
+    is_sharded,
+    local,
+    shard_like,
+    whole,
+    widen,
+)
 
 
 class SpectralNorm(WeightPenalty):
@@ -139,19 +151,30 @@ class SpectralNorm(WeightPenalty):
     ) -> None:
         """For a matrix, ∇σ = u·vᵀ is added in place, with no autograd graph and no full-sized temporary."""
         matrices: dict[str, Matrix] = {}
-        destinations = []
+        destinations, others = [], []
         for weight, target in zip(weights, targets, strict=True):
             if self._is_plain_matrix(weight):
                 matrices[weight.name] = Matrix(to_rows(widen(weight.tensor)))
                 destinations.append(target)
             else:
-                super()._add_gradient(model, [weight], [target], scale)
+                others.append((weight, target))
+        for span in spans([target for _, target in others]) if others else ():
+            self._add_by_autograd(model, others[span], scale)
         with full_precision(targets[0].device):
             estimates = estimate(matrices, self._memory.of(model), effort_for(self, model), self.iterations)
         for matrix, found, target in zip(matrices.values(), estimates, destinations, strict=True):
             left = found.left * (found.sigma * (2 * scale) if self.squared else scale)
             rows, columns = (found.right, left) if matrix.flipped else (left, found.right)
             target.addcmul_(rows.view(-1, *[1] * (target.ndim - 1)), columns.view(target.shape[1:]))
+
+    def _add_by_autograd(self, model: Resolved, pairs: list[tuple[Weight, Tensor]], scale: Scalar) -> None:
+        """Several layers at once, so that they share the iteration's small algebra."""
+        weights = [w._replace(tensor=self._part(w.tensor).detach().requires_grad_()) for w, _ in pairs]
+        with torch.enable_grad():
+            value = self._total(model, weights)
+        gradients = torch.autograd.grad(value, [weight.tensor for weight in weights])
+        for (_, target), gradient in zip(pairs, gradients, strict=True):
+            add_scaled_(target, shard_like(gradient, target), scale)
 
     def _is_plain_matrix(self, weight: Weight) -> bool:
         _, layer, tensor = weight
