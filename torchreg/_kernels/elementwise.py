@@ -216,16 +216,18 @@ def _threshold_unevenly(
     weights: list[Tensor], accumulators: list[Tensor], rate: float, eps: float, limit: float, root: bool
 ) -> None:
     """A threshold of rate/d on w is a threshold of rate on w·d, which one kernel can apply."""
-    offset, one = _as_tensor(eps, weights[0]), _as_tensor(1.0, weights[0])
+    offset = _as_tensor(eps, weights[0])
     for pair in zip(weights, accumulators, strict=True):
         for weight, accumulator in pieces(*pair):
             spread = scratch_like(weight)
-            if root:  # rsqrt is a vector instruction, where sqrt is a slower library call
-                torch.addcdiv(offset, one, torch.rsqrt(accumulator, out=spread), out=spread)
-            else:
-                torch.add(accumulator, offset, out=spread)
+            torch.add(_root(accumulator, spread) if root else accumulator, offset, out=spread)
             weight.mul_(spread.clamp_min_(rate / limit))
             _softshrink(weight, rate, out=weight).div_(spread)
+
+
+def _root(piece: Tensor, out: Tensor) -> Tensor:
+    # On a CPU, these two are vector instructions, where sqrt is a slower library call.
+    return torch.rsqrt(piece, out=out).reciprocal_() if piece.is_cpu else torch.sqrt(piece, out=out)
 
 
 def _as_tensor(number: Scalar, like: Tensor) -> Tensor:
