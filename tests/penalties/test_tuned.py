@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import torchreg
 from tests.support import assert_same_weights, mlp, pair, train
 from torchreg import L1, L2, ElasticNet
+from torchreg._kernels.products import thin_product
 
 each_penalty = pytest.mark.parametrize("tuned", [L1, L2, ElasticNet])
 
@@ -113,3 +114,12 @@ def test_a_subclass_with_its_own_formula_gets_neither_the_kernels_nor_the_prox()
     assert weight.item() == pytest.approx(0.8)
     with pytest.raises(ValueError, match="Doubled has none"):
         torchreg.attach(Doubled(), weight, optimizer, mode="proximal")
+
+
+@pytest.mark.parametrize("count", [1, 8, 80])
+@pytest.mark.parametrize("batch", [(), (1,), (2,)])
+@pytest.mark.parametrize("layout", [lambda m: m, lambda m: m.mT, lambda m: m[..., ::2]])
+def test_thin_products(count, batch, layout):
+    matrix = layout(torch.randn(*batch, 300, 500))
+    rows = torch.randn(*batch, count, matrix.shape[-2])
+    assert_close(thin_product(rows, matrix), rows @ matrix, atol=1e-3, rtol=0)

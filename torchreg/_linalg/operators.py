@@ -161,7 +161,7 @@ def _probe_layout(taps: tuple[int, ...], dtype: torch.dtype, device: torch.devic
 def _real_product(x: Tensor, matrices: Tensor) -> Tensor:
     """Complex (groups, probes, k, m) times real (groups, m, n), as one real product per group."""
     parts = torch.stack([x.real, x.imag], dim=1)
-    product = (parts.flatten(1, 3) @ matrices).unflatten(1, parts.shape[1:4])
+    product = thin_product(parts.flatten(1, 3), matrices).unflatten(1, parts.shape[1:4])
     return torch.complex(product[:, 0], product[:, 1])
 
 
