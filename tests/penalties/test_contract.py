@@ -179,3 +179,16 @@ def test_decoupled_mode_descends_from_the_weights_before_the_step(build, device)
 def test_bad_strength(build, model, strength):
     with pytest.raises(ValueError, match=r"strength.*finite, non-negative"):
         build(model).strength = strength
+
+
+@each_penalty
+@pytest.mark.parametrize("mode", ["gradient", "decoupled"])
+def test_a_step_inside_inference_mode_or_autocast_is_the_same_step(build, mode, device):
+    models = [mlp(device=device, dtype=torch.float32)]
+    models += [copy.deepcopy(models[0]) for _ in range(2)]
+    contexts = torch.enable_grad(), torch.inference_mode(), torch.autocast(device.type)
+    for model, context in zip(models, contexts, strict=True):
+        torchreg.attach(build(model), model, optimizer := torch.optim.SGD(model.parameters(), 1), mode=mode)
+        with context:
+            optimizer.step()
+        assert_same_weights(model, models[0], 1e-6)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from torch.optim import Optimizer
 
 from .._checks import check_choice, check_number, check_state
@@ -11,6 +12,7 @@ from .._kernels.compiling import compile_kernels
 from .._memory import Effort, estimating
 from .._models import Model, as_model, refuse_deepspeed
 from .._penalty import Penalty
+from .._tensors import full_precision
 from ..schedules import Context, Controller
 from .dispatch import Scaling, unwrap_optimizer
 from .handle import Handle, check_penalty
@@ -182,9 +184,13 @@ class Regularizer(Handle):
         return loss
 
     def _run(self, phase: Callable[[list[float], Scaling], None], scaling: Scaling) -> None:
+        if torch.is_inference_mode_enabled():  # which would hide Ω from autograd
+            with torch.inference_mode(False), torch.no_grad():
+                self._run(phase, scaling)
+            return
         token = compile_kernels.set(self._compile)
         try:
-            with estimating(Effort.TRACK):
+            with estimating(Effort.TRACK), full_precision(self._mode.plan.parameters[0].device):
                 phase(self._in_force, scaling)
         finally:
             compile_kernels.reset(token)
