@@ -35,7 +35,20 @@ LAYOUTS = [
 ]
 
 
+@pytest.fixture(params=["as it is", "an accelerator", "an accelerator that counts the steps"])
+def _on_every_device(request, monkeypatch):
+    """Sends CPU tensors down the accelerator's paths too, which CI would otherwise never run."""
+    if request.param != "as it is":
+        host_counts = request.param == "an accelerator"
+
+        def is_cpu(t):  # flags stay on the host, because there is no stream to wait for
+            return t.device.type == "cpu" and (t.dtype == torch.bool or (host_counts and t.ndim == 0))
+
+        monkeypatch.setattr(torch.Tensor, "is_cpu", property(is_cpu), raising=False)
+
+
 @each_penalty
+@pytest.mark.usefixtures("_on_every_device")
 @pytest.mark.parametrize("mode", ["gradient", "decoupled", "proximal"])
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam, torch.optim.Adamax])
 def test_hooks_on_every_layout(tuned, mode, optimizer, device):
