@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: compare test lint bench
+.PHONY: compare test lint docs bench
 
 compare: .venv/installed
 	$(BIN)/torchreg compare $(ARGS)
@@ -13,6 +13,9 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/installed
+	$(BIN)/python docs/reference.py
 
 bench: .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -24,15 +24,18 @@ _KEYS = {
 }
 _RESERVED = ("tuning", "results.json", "curves.png", "tuning.png")
 # The middle of the first five strengths that --tune tries, two decades in all.
-_TYPICAL = {
-    "L1": 1e-3,
-    "L2": 3.2e-3,
-    "ElasticNet": 1e-3,
-    "SpectralNorm": 3.2e-2,
-    "GroupLasso": 1e-3,
-    "MCP": 1e-3,
+_TYPICAL: dict[type, float] = {
+    torchreg.L1: 1e-3,
+    torchreg.L2: 3.2e-3,
+    torchreg.ElasticNet: 1e-3,
+    torchreg.SpectralNorm: 3.2e-2,
+    torchreg.GroupLasso: 1e-3,
+    torchreg.MCP: 1e-3,
+    torchreg.Nuclear: 1e-2,
+    torchreg.Orthogonal: 1e-2,
+    torchreg.L2SP: 3.2e-3,
 }
-_TYPICAL |= {"Nuclear": 1e-2, "Orthogonal": 1e-2, "L2SP": 3.2e-3}
+_FIND_THEIR_OWN_STRENGTH = (torchreg.schedules.Budget, torchreg.schedules.TargetSparsity)
 
 Spec = dict[str, Any]
 
@@ -66,12 +69,10 @@ class Arm:
             key: _expanded(value) if key in ("penalty", "schedule") else value
             for key, value in written.items()
         }
+        offered = {"input_shape": list(input_shape), "reference": {}}
         for part in _classes(spec):
-            missing: dict[str, Spec] = {
-                "torchreg.Lipschitz": {"input_shape": list(input_shape)},
-                "torchreg.L2SP": {"reference": {}},
-            }
-            part["init_args"] = missing.get(part["class_path"], {}) | (part.get("init_args") or {})
+            needed = {key: offered[key] for key in _required(part["class_path"]) if key in offered}
+            part["init_args"] = needed | (part.get("init_args") or {})
         try:
             return cls(name, json.loads(_parser(kind).dump(_parser(kind).parse_object(spec), format="json")))
         except UserError as error:
@@ -87,10 +88,19 @@ class Arm:
                 part["init_args"][key] = _prefixed(part["init_args"][key], prefix)
         parsed = _parser(kind).parse_object(spec)
         for part in _namespaces(parsed.penalty):
-            if part.class_path == "torchreg.L2SP":
+            if "reference" in _required(part.class_path):
                 part.init_args.reference = model.state_dict(prefix=prefix)
         built = _parser(kind).instantiate(parsed)
         return kind(**{key: built[key] for key in _KEYS[kind]})
+
+    def _class_of(self, key: str) -> type:
+        part = self.spec.get(key)
+        return (_resolved(part["class_path"]) if isinstance(part, dict) else None) or object
+
+    @property
+    def reads_the_graph(self) -> bool:
+        """Such a penalty needs the input's shape, and may refuse a model that others accept."""
+        return any("input_shape" in _required(part["class_path"]) for part in _classes(self.spec))
 
     @property
     def strength(self) -> float:
@@ -99,23 +109,19 @@ class Arm:
     @property
     def knob(self) -> str | None:
         """What --tune searches. A controller finds its own strength."""
-        if not self.spec or (self.spec.get("schedule") or {}).get("class_path", "").endswith(
-            ("Budget", "TargetSparsity")
-        ):
+        if not self.spec or issubclass(self._class_of("schedule"), _FIND_THEIR_OWN_STRENGTH):
             return None
         if "bound" in self.spec:
             return "bound"
         arguments = self.spec["penalty"].get("init_args", {})
-        if self.spec["penalty"]["class_path"] == "torchreg.Lipschitz":
+        if issubclass(self._class_of("penalty"), torchreg.Lipschitz) and "target" in arguments:
             return "target"
         return "strength" if "strength" in arguments else "scale" if "penalties" in arguments else None
 
     @property
     def first_guess(self) -> float:
         if self.knob == "strength":
-            return _TYPICAL.get(
-                self.spec["penalty"]["class_path"].removeprefix("torchreg."), self.strength or 1e-3
-            )
+            return _TYPICAL.get(self._class_of("penalty"), self.strength or 1e-3)
         return (self.spec | self.spec["penalty"]["init_args"]).get(str(self.knob), 1.0)
 
     def tuned(self, value: float) -> "Arm":
@@ -186,17 +192,25 @@ def _namespaces(penalty: Any) -> Iterator[Any]:
         yield from _namespaces(part)
 
 
-def _is_type(pattern: str) -> bool:
+def _resolved(path: str) -> type | None:
     try:
-        return isinstance(pkgutil.resolve_name(pattern), type)
+        found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError):
-        return False
+        return None
+    return found if isinstance(found, type) else None
+
+
+def _required(path: str) -> list[str]:
+    """A class's arguments that have no default."""
+    kind = _resolved(path)
+    parameters = inspect.signature(kind).parameters.values() if kind else ()
+    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
 
 
 def _prefixed(patterns: Any, prefix: str) -> Any:
     if isinstance(patterns, list):
         return [_prefixed(pattern, prefix) for pattern in patterns]
-    return patterns if patterns is None or _is_type(patterns) else prefix + patterns
+    return patterns if patterns is None or _resolved(patterns) else prefix + patterns
 
 
 def _arguments(function: Callable[..., Any], given: Spec, skip: str = "") -> list[str]:

@@ -79,9 +79,9 @@ def checked_arms(problem: Problem) -> tuple[list[Arm], list[str]]:
         try:
             _try_attaching(arm, problem)
         except (ValueError, TypeError) as error:
-            if not (optional and name == "lipschitz"):
+            if not (optional and arm.reads_the_graph):
                 raise UserError(f"In the arm {name!r}: {error}") from None
-            notes.append(f"The lipschitz arm is left out. {str(error).split('. ')[0]}.")
+            notes.append(f"The {name} arm is left out. {str(error).split('. ')[0]}.")
         else:
             arms.append(arm)
     return arms, notes

@@ -1,5 +1,6 @@
 """The examples of the README and docs/ run, and their links lead somewhere."""
 
+import inspect
 import os
 import re
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import torchreg
+from docs import reference
 from tests.support import mlp
 from torchreg_experiments import settings
 from torchreg_experiments.arms import Arm
@@ -42,6 +45,25 @@ def test_the_hugging_face_recipe(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, *_, last = blocks(ROOT / "docs/recipes.md", "python")
     run([first, last])
+
+
+def test_the_readme_starts_with_an_example_that_runs_as_pasted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks(ROOT / "README.md", "python")[0], scope := {"__name__": __name__})
+    assert "torchreg" in scope
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "Run `make docs`."
+
+
+def test_the_reference_explains_every_argument():
+    for _, name, item in reference.exported():
+        shared = (
+            torchreg.Penalty.__doc__ if isinstance(item, type) and issubclass(item, torchreg.Penalty) else ""
+        )
+        for argument in inspect.signature(item).parameters if item is not torchreg.Handle else ():
+            assert f"    {argument}: " in item.__doc__ + shared, f"{name} does not explain {argument}"
 
 
 def test_configs(tmp_path):

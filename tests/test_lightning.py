@@ -108,9 +108,10 @@ def test_logs_each_term_apart_from_the_loss_and_only_on_logging_steps(tmp_path):
     calls = []
 
     class Counted(L2):
-        def _total(self, model, weights):
-            calls.append(1)
-            return super()._total(model, weights)
+        def value(self, weight):
+            if not torch.is_grad_enabled():  # the hook's own gradient is taken with it on
+                calls.append(1)
+            return super().value(weight)
 
     callback = Regularize(L1(0.5) + 2 * Counted(0.01), schedule=Linear(0, 1, steps=10))
     task = fitted(Task(lr=0.0), callback, logger=TensorBoardLogger(tmp_path, "", ""), log_every_n_steps=3)
@@ -126,7 +127,7 @@ def test_logs_each_term_apart_from_the_loss_and_only_on_logging_steps(tmp_path):
         assert {event.step: event.value for event in events.Scalars(tag)} == pytest.approx(
             dict(zip((2, 5), values, strict=True))
         )
-    assert len(calls) == 2
+    assert len(calls) == 2 * 3  # two logging steps, three layers
 
 
 def test_200_steps_equal_100_and_100_bit_for_bit_whatever_is_logged(tmp_path, device):

@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 
 from tests.lightning_support import Task, trainer
 from torchreg._kernels import products
-from torchreg._models import WRAPPER_CHILDREN
+from torchreg._model.wrappers import WRAPPER_CHILDREN
 
 
 def test_functorch_announces_itself_and_batched_gradients_have_no_storage():

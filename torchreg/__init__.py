@@ -1,13 +1,16 @@
 """Regularization for PyTorch. Every penalty is strength × Ω(W): add it to a loss, or `attach` it."""
 
-from . import schedules
+from . import _moved, schedules  # noqa: F401
 from ._hooks.constraint import constrain
 from ._hooks.handle import Handle
 from ._hooks.regularizer import attach
 from ._lipschitz.bound import lipschitz_bound
 from ._lipschitz.capture import register_lipschitz_rule
 from ._lipschitz.jacobian import lipschitz_lower_bound
-from ._measure import sparsity, summary
+from ._measure import Summary, sparsity, summary
+from ._model.sites import Weight
+from ._optimizers.step_sizes import register_step_size
+from ._penalties.base import Penalty, Sum, WeightPenalty
 from ._penalties.gradient import GradientPenalty
 from ._penalties.group import GroupLasso
 from ._penalties.lipschitz import Lipschitz
@@ -17,7 +20,6 @@ from ._penalties.prior import Prior
 from ._penalties.reference import L2SP
 from ._penalties.shrinkage import L1, L2, ElasticNet
 from ._penalties.spectral import SpectralNorm
-from ._penalty import Penalty, Sum, WeightPenalty
 
 __all__ = [
     "L1",
@@ -35,12 +37,15 @@ __all__ = [
     "Prior",
     "SpectralNorm",
     "Sum",
+    "Summary",
+    "Weight",
     "WeightPenalty",
     "attach",
     "constrain",
     "lipschitz_bound",
     "lipschitz_lower_bound",
     "register_lipschitz_rule",
+    "register_step_size",
     "schedules",
     "sparsity",
     "summary",

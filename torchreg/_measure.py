@@ -7,30 +7,41 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._models import Model, as_model
+from ._model.selection import Catalogue, Selector
+from ._model.sites import Site, tensors_of
+from ._model.wrappers import Model, as_model
+from ._penalties.base import Use
 from ._penalties.shrinkage import L1, L2
 from ._penalties.spectral import SpectralNorm
-from ._selection import Selector, Weight
 from ._tensors import share_of_zeros
 
+_HEADINGS = ("layer", "shape", "size", "L1", "L2", "σ", "sparsity")
 
-def _weights(model: Model) -> list[Weight]:
-    return [slot.weight() for slot in Selector().slots(as_model(model))]
+
+def _sites(model: Model) -> list[Site]:
+    return [slot.site() for slot in Selector().slots(Catalogue(as_model(model)))]
 
 
 @torch.no_grad()
 def sparsity(model: Model) -> float:
     """The share of weights that are exactly zero. Frozen weights count; biases and norms do not.
 
+    Args:
+        model: A module, a tensor or an iterable of tensors.
+
     >>> sparsity(torch.tensor([0.0, 1e-9, 0.0, 3.0]))
     0.5
     """
-    return share_of_zeros([weight.tensor for weight in _weights(model)])
+    return share_of_zeros(tensors_of(_sites(model)))
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Prints as a table. `records` has a plain dict per layer, and iterating yields those."""
+    """What `summary` returns. It prints as a table, and iterating over it yields the records.
+
+    Attributes:
+        records: A dict for each weight, with "name", "shape", "size", "l1", "l2", "sigma" and "sparsity".
+    """
 
     records: list[dict[str, Any]]
 
@@ -41,20 +52,28 @@ class Summary:
         return len(self.records)
 
     def __repr__(self) -> str:
-        rows: list[tuple[str, ...]] = [("layer", "shape", "size", "L1", "L2", "σ", "sparsity")]
-        for record in self:
-            norms: Any = (f"{record[key]:.4g}" for key in ("l1", "l2", "sigma"))
-            shape = "×".join(map(str, record["shape"]))
-            rows.append((record["name"], shape, f"{record['size']:,}", *norms, f"{record['sparsity']:.1%}"))
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows
-        )
+        rows = [_HEADINGS, *map(_cells, self.records)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = []
+        for name, *figures in rows:
+            aligned = [figure.rjust(width) for figure, width in zip(figures, widths[1:], strict=True)]
+            lines.append("  ".join([name.ljust(widths[0]), *aligned]))
+        return "\n".join(lines)
+
+
+def _cells(record: dict[str, Any]) -> tuple[str, ...]:
+    shape = "×".join(map(str, record["shape"]))
+    norms = [f"{record[key]:.4g}" for key in ("l1", "l2", "sigma")]
+    return record["name"], shape, f"{record['size']:,}", *norms, f"{record['sparsity']:.1%}"
 
 
 @torch.no_grad()
 def summary(model: nn.Module, input_shape: Sequence[int] | None = None) -> Summary:
     """Each weight's size, norms and sparsity. L2 is √Σw²; σ is as in `SpectralNorm`, converged.
+
+    Args:
+        model: It is left as it is.
+        input_shape: One example's shape, to measure each convolution at its real size.
 
     >>> layer = nn.Linear(2, 2)
     >>> layer.weight.data = torch.tensor([[3.0, 0.0], [0.0, -4.0]])
@@ -63,19 +82,19 @@ def summary(model: nn.Module, input_shape: Sequence[int] | None = None) -> Summa
     weight    2×2     4   7   5  4     50.0%
     """
     resolved = as_model(model)
-    spectral = SpectralNorm(squared=False, input_shape=input_shape)
-    spectral._check(resolved)
+    l1, l2 = L1()._lower(Use(resolved)), L2()._lower(Use(resolved))
+    spectra = SpectralNorm(squared=False, input_shape=input_shape)._measuring(resolved)
     return Summary(
         [
             {
-                "name": weight.name,
-                "shape": tuple(weight.tensor.shape),
-                "size": weight.tensor.numel(),
-                "l1": L1()(weight.tensor).item(),
-                "l2": L2()(weight.tensor).sqrt().item(),
-                "sigma": spectral._total(resolved, [weight]).item(),
-                "sparsity": sparsity(weight.tensor),
+                "name": site.name,
+                "shape": tuple(site.tensor.shape),
+                "size": site.tensor.numel(),
+                "l1": l1.value([site]).item(),
+                "l2": l2.value([site]).sqrt().item(),
+                "sigma": spectra.value([site]).item(),
+                "sparsity": share_of_zeros([site.tensor]),
             }
-            for weight in _weights(resolved)
+            for site in _sites(resolved)
         ]
     )

@@ -25,3 +25,10 @@ class StepSize(NamedTuple):
         spread = widen(accumulator).sqrt() if self.root else widen(accumulator)
         # The floor keeps the step finite where eps is 0 and a weight has had no gradient.
         return self.rate / (spread + self.eps).clamp_min(torch.finfo(spread.dtype).tiny ** 0.4)
+
+    def times(self, strength: Scalar) -> "StepSize":
+        return self._replace(rate=strength * self.rate)
+
+    def of(self, span: slice) -> "StepSize":
+        """For some of the weights."""
+        return self._replace(accumulators=self.accumulators and self.accumulators[span])

@@ -1,8 +1,8 @@
 """Precision and sharding: what every formula needs to know about a tensor."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -34,6 +34,17 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
+
+
+@contextmanager
+def _ordinary_tensors() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def outside_autograd() -> AbstractContextManager[object]:
+    """No graph, and no inference mode either, which would keep a term from building one of its own."""
+    return _ordinary_tensors() if torch.is_inference_mode_enabled() else torch.no_grad()
 
 
 def under_transform() -> bool:

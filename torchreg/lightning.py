@@ -1,7 +1,6 @@
 """Lightning callbacks for `attach` and `constrain`."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +10,10 @@ from torch.optim import Optimizer
 
 from ._checks import check_count, check_state
 from ._hooks import constraint, regularizer
-from ._hooks.handle import Handle, NoWeightsHeld
-from ._models import refuse_sharding
-from ._penalty import Penalty
+from ._hooks.handle import Handle
+from ._hooks.hook import NoWeightsHeld
+from ._model.wrappers import refuse_sharding
+from ._penalties.base import Penalty
 from .schedules import Controller
 
 __all__ = ["Constrain", "Regularize"]
@@ -93,7 +93,6 @@ class _Hook(Callback):
             except NoWeightsHeld as error:
                 problem = error
                 continue
-            handle._needs_backward = model.automatic_optimization
             if str(index) in saved:
                 handle.load_state_dict(saved[str(index)])
         if not self._handles:
@@ -107,12 +106,17 @@ class _Hook(Callback):
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         """Logs here, where the weights are the ones that the batch's loss saw."""
-        if not trainer._logger_connector.should_update_logs:
-            return
         for index, handle in self._handles.items():
-            if self._optimizers[index] is optimizer:
+            if self._optimizers[index] is not optimizer:
+                continue
+            if pl_module.automatic_optimization:
+                # Lightning steps the optimizer even for a batch that training_step has skipped.
+                handle.paused = all(
+                    p.grad is None for group in optimizer.param_groups for p in group["params"]
+                )
+            if trainer._logger_connector.should_update_logs:
                 prefix = f"{self._label}/optimizer-{index}" if len(self._handles) > 1 else self._label
-                values = {f"{prefix}/{key}": value for key, value in _measure(handle).items()}
+                values = {f"{prefix}/{key}": value for key, value in handle.metrics().items()}
                 pl_module.log_dict(values, on_step=True, on_epoch=False, batch_size=1)
 
     def state_dict(self) -> dict[str, Any]:
@@ -129,18 +133,6 @@ class _Hook(Callback):
         return vars(self) | {"_saved": self.state_dict()["handles"], "_handles": {}, "_optimizers": []}
 
 
-def _measure(handle: Handle) -> dict[str, Any]:
-    handle._refresh()
-    values: dict[str, Any] = {"sparsity": handle._sparsity()}
-    seen: Counter[str] = Counter()
-    for term, strength, omega in zip(handle._plan.terms, handle._strengths(), handle._omegas(), strict=True):
-        name = type(term).__name__
-        seen[name] += 1
-        name += f"-{seen[name]}" if seen[name] > 1 else ""
-        values |= {f"{name}/value": strength * omega, f"{name}/strength": strength}
-    return values
-
-
 class Regularize(_Hook):
     """`torchreg.attach` as a callback. It logs each term's value and λ, and the sparsity, on logging steps.
 
@@ -152,6 +144,9 @@ class Regularize(_Hook):
         compile: As in `attach`.
         optimizer_index: The one optimizer to act on. By default, all that hold a selected weight.
         name: The prefix of the logged values and the key in checkpoints; "penalty" by default.
+
+    Raises:
+        ValueError: When training starts: as in `attach`, or the strategy is FSDP1 or DeepSpeed.
     """
 
     _DEFAULT_NAME = "penalty"
@@ -193,6 +188,9 @@ class Constrain(_Hook):
         per: "model", "layer" or "unit", as in `constrain`.
         optimizer_index: The one optimizer to act on. By default, all that hold a selected weight.
         name: The prefix of the logged values and the key in checkpoints; "constraint" by default.
+
+    Raises:
+        ValueError: When training starts: as in `constrain`, or the strategy is FSDP1 or DeepSpeed.
     """
 
     _DEFAULT_NAME = "constraint"

@@ -8,7 +8,7 @@ from sklearn.metrics import accuracy_score, log_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import sigma
-from torchreg._penalties import spectral
+from torchreg._terms import spectral
 from torchreg_experiments import training, tuning
 from torchreg_experiments.data.splits import Splits
 from torchreg_experiments.studies.lab import noisy_digits
@@ -42,7 +42,7 @@ def test_the_spectral_estimate_in_the_default_comparison(compare, monkeypatch):
     medians = [statistics.median(ratios[layer::3]) for layer in range(3)]
     print(f"estimate / truth: worst {min(ratios):.4f}, median of the worst layer {min(medians):.4f}")
     assert len(ratios) == 3 * 500 * 3
-    assert min(ratios) >= 0.94
+    assert min(ratios) >= 0.982
     assert min(medians) >= 0.99
     assert max(ratios) <= 1 + 1e-5
 

@@ -168,13 +168,21 @@ def test_a_subclass_that_calls_super_acts_once_and_survives_an_exception(mode, d
 
 @each_mode
 @pytest.mark.parametrize("parts", [1, 2, 4, 8])
-def test_accumulation_and_clipping_leave_the_penalty_as_it_is(mode, parts, device):
+def test_the_penalty_acts_once_after_accumulation_and_clipping(mode, parts, device):
     weight, optimizer, _ = the_step(device, mode)
     for _ in range(parts):
-        (0 * weight.sum() / parts).backward()
-    nn.utils.clip_grad_norm_(weight, 1e-3)
+        (3 * weight.sum() / parts).backward()
+    assert nn.utils.clip_grad_norm_(weight, 2.0).item() == pytest.approx(3)
     optimizer.step()
-    assert_values(weight, 0.95)
+    assert_values(weight, 1 - 0.1 * 2 - 0.05)  # 0.8 if the penalty were clipped with the data's gradient
+
+
+def test_a_paused_hook_neither_acts_nor_counts():
+    weight, optimizer, handle = the_step("cpu")
+    for handle.paused, expected, steps in [(True, 1, 0), (False, 0.95, 1)]:
+        optimizer.step()
+        assert_values(weight, expected)
+        assert handle.step == steps
 
 
 @each_mode

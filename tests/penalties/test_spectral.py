@@ -102,9 +102,11 @@ def test_the_estimate_keeps_up_while_training_flattens_the_spectrum(device):
         model,
         optimizer,
         500,
-        after_step=lambda: ratios.append(handle._omegas()[0].item() / sigma(model[2].weight)),
+        after_step=lambda: ratios.append(
+            handle.metrics()["SpectralNorm/value"] / 3e-2 / sigma(model[2].weight)
+        ),
     )
-    assert 0.94 <= min(ratios) <= max(ratios) <= 1 + 1e-5
+    assert 0.982 <= min(ratios) <= max(ratios) <= 1 + 1e-5
     assert statistics.median(ratios) >= 0.99
 
 

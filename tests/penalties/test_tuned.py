@@ -51,19 +51,22 @@ def _on_every_device(request, monkeypatch):
 @pytest.mark.usefixtures("_on_every_device")
 @pytest.mark.parametrize("mode", ["gradient", "decoupled", "proximal"])
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam, torch.optim.Adamax])
-def test_hooks_on_every_layout(tuned, mode, optimizer, device):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-6)])
+def test_hooks_on_every_layout(tuned, mode, optimizer, dtype, tolerance, device):
     results = []
     for penalty in (tuned, plain(tuned)):
         torch.manual_seed(0)
-        weights = [make().to(device, torch.float64).requires_grad_() for make in LAYOUTS]
+        weights = [make().to(device, dtype).requires_grad_() for make in LAYOUTS]
         torchreg.attach(penalty(0.5), weights, stepper := optimizer(weights, lr=0.05), mode=mode)
         for _ in range(2):
             for weight in weights:
                 weight.grad = weight.detach().relu()  # exact zeros, where the step's limit applies
             stepper.step()
         results.append(weights)
-    assert_close(*results, atol=1e-9, rtol=0)
-    assert all(torch.equal(a == 0, b == 0) for a, b in zip(*results, strict=True))
+    assert_close(*results, atol=tolerance, rtol=0)
+    for a, b in zip(*results, strict=True):
+        # In float32, a weight in a million lies within rounding of its threshold.
+        assert ((a == 0) != (b == 0)).sum() <= (0 if dtype == torch.float64 else 2)
 
 
 @each_penalty

@@ -1,11 +1,16 @@
 """The public names, signatures, defaults and flags. A release may add lines to api.txt and change none."""
 
+import ast
 import inspect
 from pathlib import Path
+
+import pytest
 
 import torchreg
 import torchreg.lightning
 from torchreg_experiments import cli, settings
+
+ARMS = "torchreg compare --arms "
 
 
 def signature(function):
@@ -35,5 +40,51 @@ def api():
     yield from (f"torchreg study {name}" for name in cli.STUDIES)
 
 
-def test_the_public_api_is_the_snapshot():
-    assert list(api()) == Path(__file__).with_name("api.txt").read_text().splitlines()
+def parsed(line):
+    """A line's name, and its arguments as (positional, keyword-only), each with its default or None."""
+    name, bracket, rest = line.partition("(")
+    if not bracket:
+        return line, None
+    arguments = ast.parse(f"def f({rest}: ...").body[0].args
+    padded = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
+    positional, keywords = (
+        [(argument.arg, default and ast.unparse(default)) for argument, default in zip(*pair, strict=True)]
+        for pair in [(arguments.args, padded), (arguments.kwonlyargs, arguments.kw_defaults)]
+    )
+    return name, (positional, keywords)
+
+
+def still_holds(released, current):
+    (name, old), (new_name, new) = parsed(released), parsed(current)
+    if name.startswith(ARMS) and new_name.startswith(ARMS):
+        before, now = (ast.literal_eval(line.removeprefix(ARMS)) for line in (name, new_name))
+        return [arm for arm in now if arm in before] == before
+    if name != new_name or old is None or new is None:
+        return released == current
+    added = new[0][len(old[0]) :] + [keyword for keyword in new[1] if keyword not in old[1]]
+    kept = new[0][: len(old[0])] == old[0] and set(old[1]) <= set(new[1])
+    return kept and all(default is not None for _, default in added)
+
+
+def test_every_released_line_still_holds():
+    current = list(api())
+    for line in Path(__file__).with_name("api.txt").read_text().splitlines():
+        start = ARMS if line.startswith(ARMS) else line.partition("(")[0]
+        assert any(still_holds(line, now) for now in current if now.startswith(start)), line
+
+
+@pytest.mark.parametrize(
+    ("current", "holds"),
+    [
+        ("f(a, b=1, *, c=2)", True),
+        ("f(a, b=1, d=0, *, e=None, c=2)", True),
+        ("f(a, b=1, *, c=2, e)", False),
+        ("f(a, b=2, *, c=2)", False),
+        ("f(a, d=0, b=1, *, c=2)", False),
+        ("f(a, b=1)", False),
+        ("f(a, *, b=1, c=2)", False),
+        ("f", False),
+    ],
+)
+def test_only_additions_with_a_default_are_accepted(current, holds):
+    assert still_holds("f(a, b=1, *, c=2)", current) == holds

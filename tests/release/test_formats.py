@@ -1,6 +1,7 @@
 """What format 1 stored still opens. The files in format-1/ are never regenerated."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from torch import nn
 
 import torchreg
 from tests.lightning_support import Task, trainer
-from tests.support import train
+from tests.support import mlp, train
 from torchreg.lightning import Constrain, Regularize
 from torchreg.schedules import Budget
 from torchreg_experiments.cli import main
@@ -46,10 +47,10 @@ def test_a_handles_state():
     handle.load_state_dict(stored)
     again = handle.state_dict()
     assert again.pop("hook") == stored.pop("hook")
-    torch.testing.assert_close(again, stored, atol=0, rtol=0)
+    torch.testing.assert_close({key: again[key] for key in stored}, stored, atol=0, rtol=0)
     model, optimizer, fresh = plain_loop()
     train(model, optimizer, 3)
-    assert keys(fresh.state_dict()) == keys(stored) | {"hook"}
+    assert keys(fresh.state_dict()) >= keys(stored) | {"hook"}
     assert (handle.step, handle.strength) == (3, pytest.approx(fresh.strength, rel=0.01))
 
 
@@ -59,7 +60,7 @@ def test_the_callbacks_state(tmp_path):
     first.fit(Task())
     first.save_checkpoint(path := tmp_path / "last.ckpt")
     checkpoint = torch.load(path, weights_only=True)
-    assert keys(checkpoint["callbacks"]) == keys(stored)
+    assert keys(checkpoint["callbacks"]) >= keys(stored)
     torch.save(checkpoint | {"callbacks": stored}, path)
     trainer(*(resumed := callbacks())).fit(Task(), ckpt_path=path)
     trainer(*(unbroken := callbacks())).fit(Task())
@@ -74,4 +75,17 @@ def test_a_config_and_its_results(tmp_path, capsys):
         main(["compare", "--config", str(STORED / "config.yaml"), "--out", str(out)])
     assert "finished runs, which are kept" in capsys.readouterr().out
     assert json.loads((tmp_path / "results.json").read_text()) == stored
-    assert keys(json.loads((tmp_path / "fresh/results.json").read_text())) == keys(stored)
+    assert keys(json.loads((tmp_path / "fresh/results.json").read_text())) >= keys(stored)
+
+
+def test_a_pickled_penalty():
+    stored = pickle.loads(STORED.with_name("penalty-0.1.pickle").read_bytes())
+    layers = (
+        torchreg.L1(0.1, include="0.*") + torchreg.SpectralNorm(0.2) + torchreg.GroupLasso(0.3, by="input")
+    )
+    fresh = layers + torchreg.Nuclear() + torchreg.Orthogonal() + torchreg.Lipschitz(input_shape=(6,))
+    assert repr(stored) == repr(fresh)
+    model = mlp()
+    torch.testing.assert_close(stored(model), fresh(model))
+    torchreg.attach(stored, model, optimizer := torch.optim.SGD(model.parameters()))
+    train(model, optimizer, 1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._selection import Weight
+from .._model.sites import Site, Sites
 from .._tensors import is_sharded, local
 from .deferred import Deferred
 
@@ -22,14 +22,14 @@ class CollapseWatch:
         )  # a layer that starts at zero, like a LoRA factor, has not collapsed
         self._pending: list[tuple[list[str], Deferred]] = []
 
-    def after_step(self, layers: Sequence[Sequence[Weight]]) -> None:
+    def after_step(self, layers: Sequence[Sites]) -> None:
         self.report()
         self._steps += 1
         if self._steps <= _EVERY or self._steps % _EVERY == 0:
             self.look(layers)
 
     @torch.no_grad()
-    def look(self, layers: Sequence[Sequence[Weight]]) -> None:
+    def look(self, layers: Sequence[Sites]) -> None:
         """Each inner list lies on one device."""
         for weights in () if self._warned else layers:
             watched = {w.name: local(w.tensor) for w in weights if _is_watched(w)}
@@ -61,6 +61,6 @@ class CollapseWatch:
                     )
 
 
-def _is_watched(weight: Weight) -> bool:
+def _is_watched(weight: Site) -> bool:
     smallest = _SMALLEST_SHARD if is_sharded(weight.tensor) else 1
     return "bias" not in weight.name.rpartition(".")[2] and local(weight.tensor).numel() >= smallest

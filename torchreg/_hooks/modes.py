@@ -1,58 +1,57 @@
 """Applying λ∇Ω in an optimizer step: through the gradient, or straight to the weights."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar
 
 import torch
 from torch import Tensor, optim
 
 from .._kernels.batching import spans
-from .._penalty import Resolved
-from .._selection import Weight
+from .._model.sites import Site, holding
+from .._optimizers.dispatch import Scaling
+from .._optimizers.wrappers import updater
 from .._tensors import Scalar, add_scaled_, host_scalar, local
-from .dispatch import Scaling, updater
-from .plan import Plan, is_weight_sum
+from .._terms.term import Term
+from .plan import Batch, Plan, Run, refuse_computed
 from .residuals import Residuals
 
 
 class Mode:
-    """Each phase gets the λ in force for each of the plan's terms."""
+    name: ClassVar[str]
 
-    def __init__(self, model: Resolved, optimizer: optim.Optimizer, precondition: bool) -> None:
-        self.model, self.optimizer, self.precondition = model, optimizer, precondition
+    def __init__(self, optimizer: optim.Optimizer, precondition: bool) -> None:
+        self.optimizer, self.precondition = optimizer, precondition
         self.residuals = Residuals()
-        self.through_gradient: list[int] = []  # the terms that go this way
         self.shrunk: set[int] = set()  # the ids of the parameters that get a prox
         self.makes_zeros = False
 
     def adopt(self, plan: Plan) -> None:
         """Raises if the plan cannot work."""
         self.plan = plan
-        self.terms: list[Any] = plan.terms
-        self.by_autograd = [
+        self._indirect = [
             index
-            for index, term in enumerate(plan.terms)
-            if not is_weight_sum(term) or any(slot.computed for slot in plan.slots[index])
+            for index, part in enumerate(plan.parts)
+            if not part.term.is_by_site or any(slot.computed for slot in part.slots)
         ]
 
-    def add_gradient(self, strengths: list[float], scaling: Scaling) -> None:
-        if not self.through_gradient:
-            return
+    def through_gradient(self, term: Term) -> bool:
+        return True
+
+    def add_gradient(self, scaling: Scaling) -> None:
         signs = self.gradient_scales(scaling)
         for batch in self.plan.batches:
-            terms = [index for index in batch.terms if index in self.through_gradient]
-            if terms:
-                gradients = [dense_gradient(weight.tensor) for weight in batch.weights]
-                for index in terms:
-                    if strengths[index]:
-                        scale = strengths[index] * signs[batch.group]
-                        self.terms[index]._add_gradient(self.model, batch.weights, gradients, scale)
-        for parameter, gradient in self.autograd(strengths):
+            for run in batch.runs:
+                if self.through_gradient(run.term):
+                    add_gradient(run, [dense_gradient(site.tensor) for site in run.sites], signs[batch.group])
+        for parameter, gradient in self.indirect_gradients():
             add_scaled_(dense_gradient(parameter), gradient, signs[self.plan.group_of[id(parameter)]])
-        if isinstance(updater(self.optimizer), optim.SparseAdam):
+        if isinstance(updater(self.optimizer), optim.SparseAdam) and self._touches_gradients():
             for parameter in self.plan.parameters:
                 if parameter.grad is not None and not parameter.grad.is_sparse:
                     parameter.grad = parameter.grad.to_sparse(1)
+
+    def _touches_gradients(self) -> bool:
+        return any(self.through_gradient(part.term) for part in self.plan.parts)
 
     def gradient_scales(self, scaling: Scaling) -> list[Scalar]:
         """What a gradient must be multiplied by to join each parameter group's."""
@@ -60,37 +59,39 @@ class Mode:
             scaling.gradient_scale * (-1 if g.get("maximize") else 1) for g in self.optimizer.param_groups
         ]
 
-    def decay(self, strengths: list[float], scaling: Scaling) -> None: ...
+    def before_update(self, scaling: Scaling) -> None: ...
 
-    def shrink(self, strengths: list[float], scaling: Scaling) -> None: ...
+    def after_update(self, scaling: Scaling) -> None: ...
 
     def finish(self) -> None: ...
 
-    def autograd(self, strengths: list[float]) -> list[tuple[Tensor, Tensor]]:
+    def indirect_gradients(self) -> list[tuple[Tensor, Tensor]]:
         """λ∇Ω of whole-network terms and of weights that are computed from other parameters."""
-        if not self.by_autograd:
-            return []
-        parameters = [p for p in self.plan.parameters if p.requires_grad]
-        with torch.enable_grad():
-            values = [
-                self._loose_value(index, strengths[index]) for index in self.by_autograd if strengths[index]
-            ]
-        values = [value for value in values if value.requires_grad]
-        if not (values and parameters):
-            return []
-        # Not backward(), which would start a second round of DDP's or FSDP's gradient reduction.
-        gradients = torch.autograd.grad(values, parameters, allow_unused=True)
-        return [
-            (p, gradient) for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None
-        ]
+        values = []
+        for index in self._indirect:
+            part, strength = self.plan.parts[index], self.plan.strengths[index]
+            if strength:
+                with torch.enable_grad():
+                    computed = [slot.site() for slot in part.slots if slot.computed and part.term.is_by_site]
+                    values.append(strength * part.term.value(computed))
+        return gradients_of(values, self.plan.parameters)
 
-    def _loose_value(self, index: int, strength: float) -> Tensor:
-        term = self.terms[index]
-        if not is_weight_sum(term):
-            return strength / term.strength * term(self.model)
-        return strength * term._total(
-            self.model, [slot.weight() for slot in self.plan.slots[index] if slot.computed]
-        )
+
+def gradients_of(values: list[Tensor], parameters: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Each parameter that the values depend on, with the gradient of their sum."""
+    values = [value for value in values if value.requires_grad]
+    parameters = [p for p in parameters if p.requires_grad] if values else []
+    if not parameters:
+        return []
+    # Not backward(), which would start a second round of DDP's or FSDP's gradient reduction.
+    gradients = torch.autograd.grad(values, parameters, allow_unused=True)
+    return [(p, gradient) for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None]
+
+
+def add_gradient(run: Run, targets: Sequence[Tensor], scale: Scalar) -> None:
+    assert run.term.add_gradient is not None
+    if any(site.strength for site in run.sites):
+        run.term.add_gradient(run.sites, targets, scale)
 
 
 def dense_gradient(parameter: Tensor) -> Tensor:
@@ -104,43 +105,49 @@ def dense_gradient(parameter: Tensor) -> Tensor:
 
 
 class Gradient(Mode):
-    def adopt(self, plan: Plan) -> None:
-        super().adopt(plan)
-        self.through_gradient = list(range(len(plan.terms)))
+    name = "gradient"
 
 
 class Decoupled(Mode):
+    name = "decoupled"
+
     def adopt(self, plan: Plan) -> None:
         if isinstance(updater(self.optimizer), optim.LBFGS):
             raise ValueError('LBFGS would undo mode="decoupled" within its own step. Use mode="gradient".')
-        require_learning_rates(self.optimizer, "decoupled")
-        plan.refuse_computed('mode="decoupled"', 'Use mode="gradient"')
+        require_learning_rates(self.optimizer, self.name)
+        refuse_computed(plan.parts, 'mode="decoupled"', 'Use mode="gradient"')
         super().adopt(plan)
 
-    def decay(self, strengths: list[float], scaling: Scaling) -> None:
-        rates = [-host_scalar(group["lr"]) * scaling.taken for group in self.optimizer.param_groups]
-        loose = self.autograd(strengths)  # first, so that every term sees the weights before the step
-        for batch in self.plan.batches:
-            scales = {
-                index: strengths[index] * rates[batch.group] for index in batch.terms if strengths[index]
-            }
-            for _, weights in self.residuals.updating(batch.weights):
-                self._descend(weights, scales)
-        positions = {id(p): index for index, p in enumerate(self.plan.parameters)} if loose else {}
-        for parameter, gradient in loose:
-            for _, (weight,) in self.residuals.updating(
-                [Weight(f"#{positions[id(parameter)]}", None, parameter)]
-            ):
-                add_scaled_(weight.tensor, gradient, rates[self.plan.group_of[id(parameter)]])
+    def through_gradient(self, term: Term) -> bool:
+        return False
 
-    def _descend(self, weights: Sequence[Weight], scales: dict[int, Scalar]) -> None:
-        tensors = [weight.tensor for weight in weights]
-        for span in spans(tensors) if len(scales) > 1 else [slice(None)]:
-            moves = [torch.zeros_like(t) for t in tensors[span]] if len(scales) > 1 else tensors
-            for index, scale in scales.items():
-                self.terms[index]._add_gradient(self.model, weights[span], moves, scale)
-            if moves is not tensors:
-                torch._foreach_add_(list(map(local, tensors[span])), list(map(local, moves)))
+    def add_gradient(self, scaling: Scaling) -> None: ...
+
+    def before_update(self, scaling: Scaling) -> None:
+        rates = [-host_scalar(group["lr"]) * scaling.taken for group in self.optimizer.param_groups]
+        indirect = self.indirect_gradients()  # first, so that every term sees the weights before the step
+        for batch in self.plan.batches:
+            for span, tensors in self.residuals.updating(batch.sites):
+                _descend(batch, span, tensors, rates[batch.group])
+        positions = {id(p): index for index, p in enumerate(self.plan.parameters)} if indirect else {}
+        for parameter, gradient in indirect:
+            for _, (tensor,) in self.residuals.updating(
+                [Site(f"#{positions[id(parameter)]}", None, parameter)]
+            ):
+                add_scaled_(tensor, gradient, rates[self.plan.group_of[id(parameter)]])
+
+
+def _descend(batch: Batch, span: slice, tensors: list[Tensor], rate: Scalar) -> None:
+    """Moves `tensors`, which stand for that span of the batch's sites."""
+    runs = [run._replace(sites=holding(run.sites[span], tensors)) for run in batch.runs]
+    if len(runs) == 1:
+        add_gradient(runs[0], tensors, rate)
+        return
+    for piece in spans(tensors):
+        moves = [torch.zeros_like(tensor) for tensor in tensors[piece]]
+        for run in runs:
+            add_gradient(run._replace(sites=run.sites[piece]), moves, rate)
+        torch._foreach_add_(list(map(local, tensors[piece])), list(map(local, moves)))
 
 
 def require_learning_rates(optimizer: optim.Optimizer, mode: str) -> None:

@@ -1,51 +1,53 @@
 """Which term applies to which of an optimizer's weights. A plan is rebuilt when either side changes."""
 
-from dataclasses import dataclass, field
-from typing import TypeGuard
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._models import reshard
-from .._penalty import Penalty, Resolved, WeightPenalty
-from .._selection import Selector, Slot, Weight
+from .._model.sites import Site
+from .._model.slots import Slot
+from .._model.wrappers import Resolved, reshard
+from .._penalties.lowering import Lowering, Part
+from .._terms.term import Term
 
 
-@dataclass
-class Batch:
-    """Parameters that share a parameter group, a device, a dtype and their terms."""
+class Run(NamedTuple):
+    kind: str  # the penalty's class, for messages
+    term: Term
+    sites: list[Site]
+
+
+class Batch(NamedTuple):
+    """Parameters that share a parameter group, a device, a dtype and their terms: a run for each term."""
 
     group: int
-    terms: tuple[int, ...]
-    weights: list[Weight] = field(default_factory=list)
+    runs: list[Run]
 
-
-def is_weight_sum(term: Penalty) -> TypeGuard[WeightPenalty]:
-    """Whether Ω can be taken tensor by tensor."""
-    return isinstance(term, WeightPenalty) and term._keeps(WeightPenalty, "forward", "omega")
+    @property
+    def sites(self) -> list[Site]:
+        return self.runs[0].sites
 
 
 class Plan:
-    def __init__(self, terms: list[Penalty], model: Resolved, optimizer: Optimizer) -> None:
+    def __init__(self, lowering: Lowering, model: Resolved, optimizer: Optimizer) -> None:
         reshard(model)
-        self.terms = terms
-        self._held = _held(optimizer)
+        self._lowering, self._optimizer = lowering, optimizer
+        self._summands, self._held = lowering.summands(), _held(optimizer)
         self._pinned = [p for group in optimizer.param_groups for p in group["params"]]  # keeps the ids valid
         self.group_of = {key: group for group, key, _ in self._held}
-        held_slots = [[slot for slot in _slots(term, model) if self._holds(slot)] for term in terms]
         everything = list(model.parameters()) if isinstance(model, nn.Module) else model
         # An Ω of the whole network may read any parameter.
         self.parameters = [p for p in everything if id(p) in self.group_of]
-        self.is_empty = not any(held_slots) and not (self.parameters and not all(map(is_weight_sum, terms)))
-        self.slots = [[slot for slot in slots if self._trains(slot)] for slots in held_slots]
-        self._places = {
-            id(p): (_container(slot.owners[-1], name), name.rpartition(".")[2], p)
-            for slots in held_slots
-            for slot in slots
-            for name, p in slot.parameters.items()
-            if slot.owners
-        }.values()
+        held = [part._replace(slots=list(filter(self._holds, part.slots))) for part in lowering.parts()]
+        self.is_empty = not any(part.slots or (self.parameters and not part.term.is_by_site) for part in held)
+        self.parts = [part._replace(slots=list(filter(self._trains, part.slots))) for part in held]
+        self._places = _places(slot for part in held for slot in part.slots)
+        self._sites = [_direct_sites(part) for part in self.parts]
+        self.strengths = [1.0] * len(self.parts)
         self.batches = self._batches()
+        self._kinds = [(batch.sites[0].tensor, _kind(batch.sites[0].tensor)) for batch in self.batches]
 
     def _holds(self, slot: Slot) -> bool:
         return any(id(p) in self.group_of for p in slot.parameters.values())
@@ -54,40 +56,61 @@ class Plan:
         return any(id(p) in self.group_of and p.requires_grad for p in slot.parameters.values())
 
     def _batches(self) -> list[Batch]:
-        terms_of: dict[int, tuple[Weight, list[int]]] = {}
-        for index, slots in enumerate(self.slots):
-            for slot in slots if is_weight_sum(self.terms[index]) else ():
-                if not slot.computed:
-                    weight = slot.weight()
-                    terms_of.setdefault(id(weight.tensor), (weight, []))[1].append(index)
-        batches: dict[object, Batch] = {}
-        for key, (weight, terms) in terms_of.items():
-            batch = Batch(self.group_of[key], tuple(terms))
-            kind = batch.group, batch.terms, weight.tensor.device, weight.tensor.dtype
-            batches.setdefault(kind, batch).weights.append(weight)
-        self._kinds = [(batch.weights[0].tensor, kind[2:]) for kind, batch in batches.items()]  # type: ignore[index]
+        uses: dict[int, list[tuple[Part, Site]]] = {}
+        for part, sites in zip(self.parts, self._sites, strict=True):
+            for site in sites:
+                uses.setdefault(id(site.tensor), []).append((part, site))
+        batches: dict[Hashable, Batch] = {}
+        for key, pairs in uses.items():
+            group, terms = self.group_of[key], tuple(part.term.key or part.name for part, _ in pairs)
+            fresh = Batch(group, [Run(part.kind, part.term, []) for part, _ in pairs])
+            batch = batches.setdefault((group, terms, _kind(pairs[0][1].tensor)), fresh)
+            for run, (_, site) in zip(batch.runs, pairs, strict=True):
+                run.sites.append(site)
         return list(batches.values())
 
-    def is_current(self, terms: list[Penalty], optimizer: Optimizer) -> bool:
+    def is_current(self) -> bool:
         return (
-            terms == self.terms
-            and _held(optimizer) == self._held
+            self._lowering.summands() == self._summands
+            and _held(self._optimizer) == self._held
             and all(container.get(name) is parameter for container, name, parameter in self._places)
-            and all((tensor.device, tensor.dtype) == kind for tensor, kind in self._kinds)
+            and all(_kind(tensor) == kind for tensor, kind in self._kinds)
         )
 
-    def weights(self, term: int | None = None) -> list[Weight]:
-        """One term's weights, or all of them once."""
-        slots = [slot for slots in self.slots for slot in slots] if term is None else self.slots[term]
-        return [slot.weight() for slot in {slot.name: slot for slot in slots}.values()]
+    def set_strengths(self, strengths: list[float]) -> None:
+        """The λ in force for each part."""
+        if strengths != self.strengths:
+            self.strengths = strengths
+            for strength, sites in zip(strengths, self._sites, strict=True):
+                for site in sites:
+                    site.strength = strength
 
-    def refuse_computed(self, action: str, way_out: str, terms: list[int] | None = None) -> None:
-        chosen = self.slots if terms is None else [self.slots[index] for index in terms]
-        for slot in (slot for slots in chosen for slot in slots if slot.computed):
-            raise ValueError(
-                f"{action} writes to the weights, but {slot.name!r} is computed from other tensors by "
-                f"pruning or a parametrization. {way_out}, or pass exclude={slot.name!r}."
-            )
+    def weights(self) -> list[Tensor]:
+        """Every selected weight once."""
+        slots = {slot.name: slot for part in self.parts for slot in part.slots}
+        return [slot.site().tensor for slot in slots.values()]
+
+
+def omega(part: Part) -> Tensor:
+    """A part's Ω over this optimizer's weights. Measuring leaves the run as it would have been."""
+    return part.gauge.value([slot.site() for slot in part.slots] if part.term.is_by_site else [])
+
+
+def refuse_computed(parts: Iterable[Part], action: str, way_out: str) -> None:
+    for slot in (slot for part in parts for slot in part.slots if slot.computed):
+        raise ValueError(
+            f"{action} writes to the weights, but {slot.name!r} is computed from other tensors by "
+            f"pruning or a parametrization. {way_out}, or pass exclude={slot.name!r}."
+        )
+
+
+def _direct_sites(part: Part) -> list[Site]:
+    """Those whose tensors are the optimizer's own parameters."""
+    return [slot.site() for slot in part.slots if part.term.is_by_site and not slot.computed]
+
+
+def _kind(tensor: Tensor) -> Hashable:
+    return tensor.device, tensor.dtype
 
 
 def _held(optimizer: Optimizer) -> list[tuple[int, int, bool]]:
@@ -95,12 +118,11 @@ def _held(optimizer: Optimizer) -> list[tuple[int, int, bool]]:
     return [(index, id(p), p.requires_grad) for index, group in groups for p in group["params"]]
 
 
-def _slots(term: Penalty, model: Resolved) -> list[Slot]:
-    if term._keeps(Penalty, "select"):
-        return term._selector.slots(model)
-    names = {weight.name for weight in term.select(model)}
-    return [slot for slot in Selector(biases=True, norms=True).slots(model) if slot.name in names]
-
-
-def _container(layer: nn.Module, name: str) -> dict[str, Tensor]:
-    return layer.get_submodule(name.rpartition(".")[0])._parameters  # type: ignore[return-value]
+def _places(slots: Iterable[Slot]) -> list[tuple[dict[str, nn.Parameter | None], str, Tensor]]:
+    """Where each parameter is registered, to notice when it is replaced."""
+    places = {}
+    for slot in slots:
+        for path, parameter in slot.parameters.items() if slot.owners else ():
+            owner, _, name = path.rpartition(".")
+            places[id(parameter)] = slot.owners[-1].get_submodule(owner)._parameters, name, parameter
+    return list(places.values())

@@ -4,23 +4,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakSet
 
-import torch
 from torch.optim import Optimizer
 
 from .._checks import check_choice, check_number, check_state
-from .._kernels.compiling import compile_kernels
-from .._memory import Effort, estimating
-from .._models import Model, as_model, refuse_deepspeed
-from .._penalty import Penalty
-from .._tensors import full_precision
+from .._model.wrappers import Model
+from .._optimizers.dispatch import Scaling
+from .._penalties.base import Penalty
+from .._penalties.lowering import check_penalty
+from .._tensors import Scalar, outside_autograd
 from ..schedules import Context, Controller
-from .dispatch import Scaling, unwrap_optimizer
-from .handle import Handle, check_penalty
-from .modes import Decoupled, Gradient, Mode
-from .plan import Plan
+from .handle import Handle
+from .hook import Hook
+from .modes import Decoupled, Gradient
+from .plan import Plan, omega
 from .proximal import Proximal
 
-MODES: dict[str, type[Mode]] = {"gradient": Gradient, "decoupled": Decoupled, "proximal": Proximal}
+MODES = {mode.name: mode for mode in (Gradient, Decoupled, Proximal)}
 
 Schedule = Controller | Callable[[int], float]
 
@@ -34,16 +33,23 @@ def attach(
     schedule: Schedule | None = None,
     precondition: bool = True,
     compile: bool = False,
-) -> "Regularizer":
+) -> Handle:
     """Applies the penalty in every `optimizer.step()`, to the weights that this optimizer holds.
 
     Args:
+        penalty: What to add to the loss.
+        model: The module, or a tensor or an iterable of tensors.
+        optimizer: Any optimizer, also as Lightning, Fabric or Accelerate wrap it.
         mode: "gradient" adds λ∇Ω to the gradients. "decoupled" subtracts lr·λ∇Ω from the weights, as AdamW
             does. "proximal" reaches the minimiser of loss + λΩ with its exact zeros.
         schedule: Multiplies the strength: any `step -> float` callable, or a `schedules.Controller`.
         precondition: In proximal mode, False shrinks by the plain learning rate. That works with any
             optimizer, but is exact only for SGD without momentum.
         compile: Fuses the L1, L2 and elastic net updates with torch.compile, which makes the first step slow.
+
+    Raises:
+        ValueError: The optimizer holds none of the selected weights, or the mode cannot work with this
+            penalty, optimizer or model. The message names the way out, and nothing is attached.
 
     >>> import torch, torchreg
     >>> w = torch.ones(1, requires_grad=True)
@@ -53,7 +59,7 @@ def attach(
     >>> w.data
     tensor([0.9500])
     """
-    return Regularizer(penalty, model, optimizer, mode, schedule, precondition, compile)
+    return Handle(Regularizer(penalty, model, optimizer, mode, schedule, precondition, compile))
 
 
 def check_options(penalty: Penalty, mode: str, schedule: Schedule | None) -> None:
@@ -68,7 +74,7 @@ def check_options(penalty: Penalty, mode: str, schedule: Schedule | None) -> Non
         )
 
 
-class Regularizer(Handle):
+class Regularizer(Hook):
     def __init__(
         self,
         penalty: Penalty,
@@ -80,48 +86,43 @@ class Regularizer(Handle):
         compile: bool,
     ) -> None:
         check_options(penalty, mode, schedule)
-        refuse_deepspeed(model)
-        model, optimizer = as_model(model), unwrap_optimizer(optimizer)
-        self._mode = MODES[mode](model, optimizer, precondition)
-        self._schedule, self._compile = schedule, compile
-        super().__init__(penalty, model, optimizer, mode)
-        self._factor = 1.0
+        super().__init__(penalty, model, optimizer, compile)
+        self.mode = MODES[mode](self.optimizer, precondition)
+        self._schedule, self._factor = schedule, 1.0
+        self.start()
         if isinstance(schedule, Controller):
-            if any(getattr(handle, "_schedule", None) is schedule for handle in _controlled):
+            if any(hook._schedule is schedule for hook in _controlled):
                 raise ValueError(
                     f"{schedule!r} already steers another hook. Give each hook a controller of its own."
                 )
             self._factor = check_number("The controller's factor", schedule.start(self._context()))
             _controlled.add(self)
-        self._in_force = self._strengths()
-        self._dispatcher.add(self)
+        self.plan.set_strengths(self.strengths())
+        self.dispatcher.add(self)
 
-    @property
     def factor(self) -> float:
-        """What the penalty's strength is multiplied by in the next step. Settable without a schedule."""
         if self._schedule is None or isinstance(self._schedule, Controller):
             return self._factor
         return check_number(f"The schedule's factor at step {self.step}", self._schedule(self.step))
 
-    @factor.setter
-    def factor(self, value: float) -> None:
+    def set_factor(self, value: float) -> None:
         if self._schedule is not None:
             raise ValueError("The schedule sets this handle's factor. Change penalty.strength instead.")
         self._factor = check_number("factor", value)
 
     def remove(self) -> None:
-        attached = self in self._dispatcher.handles
+        attached = self in self.dispatcher.listeners
         super().remove()
         _controlled.discard(self)
         if attached:
-            self._mode.finish()
+            self.mode.finish()
 
     def state_dict(self) -> dict[str, Any]:
         controller = self._schedule.state_dict() if isinstance(self._schedule, Controller) else None
         own = {
             "factor": self._factor,
             "controller": controller,
-            "residuals": self._mode.residuals.state_dict(),
+            "residuals": self.mode.residuals.state_dict(),
         }
         return super().state_dict() | own
 
@@ -131,85 +132,67 @@ class Regularizer(Handle):
         if isinstance(self._schedule, Controller):
             self._schedule.load_state_dict(state["controller"])
         self._factor = factor
-        self._mode.residuals.load_state_dict(state["residuals"])
+        self.mode.residuals.load_state_dict(state["residuals"])
 
-    def _describe(self) -> str:
+    def action(self) -> str:
         steered = f" with {type(self._schedule).__name__}" if isinstance(self._schedule, Controller) else ""
-        return super()._describe() + steered
+        return f"({self.mode.name}){steered}"
 
     def _adopt(self, plan: Plan) -> None:
-        self._mode.adopt(plan)
-        for other in self._dispatcher.handles:
-            if (
-                other is not self
-                and isinstance(other, Regularizer)
-                and other._mode.shrunk & self._mode.shrunk
-            ):
+        self.mode.adopt(plan)
+        for other in self.dispatcher.listeners:
+            if other is not self and isinstance(other, Regularizer) and other.mode.shrunk & self.mode.shrunk:
                 raise ValueError(
-                    f"{other._penalty} already takes a proximal step on these weights, and two such steps do "
-                    "not add "
-                    'up. Remove it, attach one sum of both, or use mode="gradient" for one of them.'
+                    f"{other.penalty} already takes a proximal step on these weights, and two such steps do "
+                    'not add up. Remove it, attach one sum of both, or use mode="gradient" for one of them.'
                 )
 
     def _context(self) -> Context:
         return Context(
             step=self.step,
-            strength=self._penalty.strength,
-            makes_zeros=self._mode.makes_zeros,
+            strength=self.penalty.strength,
+            makes_zeros=self.mode.makes_zeros,
             omega=self._omega,
-            sparsity=self._sparsity,
+            sparsity=self.sparsity,
         )
 
     def _omega(self) -> float:
-        terms, omegas = self._penalty._terms(), self._omegas()
-        if terms[0][1] is self._penalty:
-            return omegas[0].item()
-        parts = zip(terms, omegas, strict=True)
-        return (
-            sum(outer * term.strength * omega.item() for (outer, term), omega in parts)
-            / self._penalty.strength
-        )
+        with outside_autograd(), self._unrounded():
+            omegas = [omega(part).item() for part in self.plan.parts]
+        if self._lowering.summands() == [self.penalty]:
+            return omegas[0]
+        weighted = zip(self._lowering.strengths(), omegas, strict=True)
+        return sum(strength * value for strength, value in weighted) / self.penalty.strength
 
-    def _begin_step(self) -> bool:
-        self._in_force = self._strengths()
-        return super()._begin_step()
+    def begin_step(self, scaling: Scaling) -> bool:
+        if not super().begin_step(scaling):
+            return False
+        self.plan.set_strengths(self.strengths())
+        return True
 
-    def _add_value(self, loss: Any) -> Any:
-        if self._mode.through_gradient:
-            omegas = self._omegas()
-            sign = -1 if self._optimizer.param_groups[0].get("maximize") else 1
-            loss = loss + sign * sum(
-                self._in_force[index] * omegas[index] for index in self._mode.through_gradient
-            )
+    def add_value(self, loss: Scalar) -> Scalar:
+        sign = -1 if self.optimizer.param_groups[0].get("maximize") else 1
+        with self._unrounded():
+            for part, strength in zip(self.plan.parts, self.plan.strengths, strict=True):
+                if self.mode.through_gradient(part.term):
+                    loss = loss + sign * strength * omega(part)
         return loss
 
-    def _run(self, phase: Callable[[list[float], Scaling], None], scaling: Scaling) -> None:
-        if torch.is_inference_mode_enabled():  # which would hide Ω from autograd
-            with torch.inference_mode(False), torch.no_grad():
-                self._run(phase, scaling)
-            return
-        token = compile_kernels.set(self._compile)
-        try:
-            with estimating(Effort.TRACK), full_precision(self._mode.plan.parameters[0].device):
-                phase(self._in_force, scaling)
-        finally:
-            compile_kernels.reset(token)
+    def add_gradient(self, scaling: Scaling) -> None:
+        with self._unrounded():
+            self.mode.add_gradient(scaling)
 
-    def _add_gradient(self, scaling: Scaling) -> None:
-        if self._kind != "decoupled":
-            self._run(self._mode.add_gradient, scaling)
+    def before_update(self, scaling: Scaling) -> None:
+        with self._unrounded():
+            self.mode.before_update(scaling)
 
-    def _decay(self, scaling: Scaling) -> None:
-        if self._kind == "decoupled":
-            self._run(self._mode.decay, scaling)
+    def after_update(self, scaling: Scaling) -> None:
+        with self._unrounded():
+            self.mode.after_update(scaling)
 
-    def _shrink(self, scaling: Scaling) -> None:
-        if self._kind == "proximal":
-            self._run(self._mode.shrink, scaling)
-
-    def _end_step(self, scaling: Scaling) -> None:
-        super()._end_step(scaling)
-        if isinstance(self._schedule, Controller) and scaling.taken and self._penalty.strength:
+    def end_step(self, scaling: Scaling) -> None:
+        super().end_step(scaling)
+        if isinstance(self._schedule, Controller) and scaling.taken and self.penalty.strength:
             self._factor = check_number("The controller's factor", self._schedule.update(self._context()))
 
 

@@ -1,12 +1,12 @@
 """In-place updates of half-precision weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from .._kernels.batching import spans
-from .._selection import Weight
+from .._model.sites import Site, Sites, tensors_of
 from .._tensors import is_half, local, shard_like, whole
 
 
@@ -17,20 +17,21 @@ class Residuals:
         self._carried: dict[str, Tensor] = {}
         self._loaded: dict[str, Tensor] = {}
 
-    def updating(self, weights: Sequence[Weight]) -> Iterator[tuple[slice, Sequence[Weight]]]:
-        """Yields float32 stand-ins to change in place, and then writes them back."""
-        if not is_half(weights[0].tensor):
-            yield slice(None), weights
+    def updating(self, sites: Sites) -> Iterator[tuple[slice, list[Tensor]]]:
+        """Yields float32 stand-ins for a span of the sites to change in place, and then writes them back."""
+        tensors = tensors_of(sites)
+        if not is_half(tensors[0]):
+            yield slice(None), tensors
             return
-        for span in spans([weight.tensor for weight in weights]):
-            exact = [weight._replace(tensor=self._exact(weight)) for weight in weights[span]]
+        for span in spans(tensors):
+            exact = [self._exact(site) for site in sites[span]]
             yield span, exact
-            for weight, (name, _, tensor) in zip(weights[span], exact, strict=True):
-                local(tensor).sub_(local(weight.tensor).copy_(local(tensor)))
-                self._carried[name] = tensor
+            for site, tensor in zip(sites[span], exact, strict=True):
+                local(tensor).sub_(local(site.tensor).copy_(local(tensor)))
+                self._carried[site.name] = tensor
 
-    def _exact(self, weight: Weight) -> Tensor:
-        name, _, tensor = weight
+    def _exact(self, site: Site) -> Tensor:
+        name, tensor = site.name, site.tensor
         exact = tensor.float()
         if name in self._loaded:
             local(exact).add_(shard_like(self._loaded.pop(name).to(exact.device), tensor))

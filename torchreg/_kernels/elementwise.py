@@ -14,7 +14,7 @@ from torch import Tensor
 from .._step_size import StepSize
 from .._tensors import Scalar, add_up, is_half, is_sharded, local, under_transform, widen
 from .batching import OWN_LAUNCH, pieces, scratch_like, spans
-from .compiling import compile_kernels, compiled
+from .compiling import compiled
 
 Tensors = list[Tensor] | tuple[Tensor, ...]
 
@@ -26,48 +26,69 @@ _BLOCK = 256  # one float32 reduction over millions of values drifts by percents
 def can_sum(tensors: Sequence[Tensor]) -> bool:
     if torch.compiler.is_compiling() or under_transform():
         return False
-    return len({(t.device, t.dtype) for t in tensors}) == 1 and not any(map(is_sharded, tensors))
+    alike = len({(t.device, t.dtype) for t in tensors}) == 1
+    return alike and not (tensors[0].is_complex() or any(map(is_sharded, tensors)))
 
 
-def total(tensors: Sequence[Tensor], l1: float, l2: float) -> Tensor:
+def total(tensors: Sequence[Tensor], strengths: Sequence[float], l1: float, l2: float) -> Tensor:
+    """Σ strength · Ω(tensor)."""
+    alike = len(set(strengths)) == 1
     # One node per span, so that backward frees each gradient before it makes the next.
-    return add_up([_Total.apply(l1, l2, *tensors[span]) for span in spans(tensors, _NODE)])
+    value = add_up(
+        [
+            _Total.apply(l1, l2, None if alike else strengths[span], *tensors[span])
+            for span in spans(tensors, _NODE)
+        ]
+    )
+    return strengths[0] * value if alike and strengths[0] != 1 else value
 
 
 class _Total(torch.autograd.Function):
     """Saves nothing but the weights, and makes one temporary per gradient where autograd makes several."""
 
     @staticmethod
-    def forward(ctx: Any, l1: float, l2: float, *tensors: Tensor) -> Tensor:
-        ctx.mixture = l1, l2
+    def forward(
+        ctx: Any, l1: float, l2: float, strengths: Sequence[float] | None, *tensors: Tensor
+    ) -> Tensor:
+        ctx.mixture, ctx.strengths = (l1, l2), strengths
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         if not (l1 and l2):
-            return _power_sum(tensors, 1 if l1 else 2)
-        return l1 * _power_sum(tensors, 1) + l2 * _power_sum(tensors, 2)
+            return _power_sum(tensors, 1 if l1 else 2, strengths)
+        return l1 * _power_sum(tensors, 1, strengths) + l2 * _power_sum(tensors, 2, strengths)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_gradients(ctx.saved_tensors, scale, *ctx.mixture)
+        return None, None, None, *_weighted(_gradients(ctx.saved_tensors, scale, *ctx.mixture), ctx.strengths)
 
     @staticmethod
-    def jvp(ctx: Any, _l1: None, _l2: None, *tangents: Tensor) -> Tensor:
-        gradients = _gradients(ctx.saved_tensors, 1.0, *ctx.mixture)
+    def jvp(ctx: Any, _l1: None, _l2: None, _strengths: None, *tangents: Tensor) -> Tensor:
+        gradients = _weighted(_gradients(ctx.saved_tensors, 1.0, *ctx.mixture), ctx.strengths)
         return add_up([widen(g * t).sum() for g, t in zip(gradients, tangents, strict=True)])
 
 
-def _power_sum(tensors: Tensors, power: int) -> Tensor:
-    if not tensors[0].is_cpu:
-        norms = torch._foreach_norm(tensors, power, dtype=torch.float32 if is_half(tensors[0]) else None)
-        return torch.stack(norms).pow(power).sum()
+def _weighted(tensors: Tensors, strengths: Sequence[float] | None) -> Tensors:
+    if strengths is None:
+        return tensors
+    return [tensor * strength for tensor, strength in zip(tensors, strengths, strict=True)]
+
+
+def _power_sum(tensors: Tensors, power: int, strengths: Sequence[float] | None) -> Tensor:
+    if tensors[0].is_cpu:
+        return add_up(list(_weighted([_cpu_power_sum(tensor, power) for tensor in tensors], strengths)))
+    norms = torch._foreach_norm(tensors, power, dtype=torch.float32 if is_half(tensors[0]) else None)
+    if strengths is not None:
+        torch._foreach_mul_(norms, [strength ** (1 / power) for strength in strengths])
+    return torch.stack(norms).pow(power).sum()
+
+
+def _cpu_power_sum(tensor: Tensor, power: int) -> Tensor:
+    if power == 2 and tensor.numel() % _BLOCK == 0 and tensor.is_contiguous() and not is_half(tensor):
+        return torch.linalg.vector_norm(tensor.view(-1, _BLOCK), dim=1).square_().sum()
     sums = []
-    for tensor in tensors:
-        if power == 2 and tensor.numel() % _BLOCK == 0 and tensor.is_contiguous() and not is_half(tensor):
-            sums.append(torch.linalg.vector_norm(tensor.view(-1, _BLOCK), dim=1).square_().sum())
-        else:
-            for (piece,) in pieces(tensor):
-                piece = widen(piece)
-                sums.append((torch.abs if power == 1 else torch.square)(piece, out=scratch_like(piece)).sum())
+    for (piece,) in pieces(tensor):
+        piece = widen(piece)
+        sums.append((torch.abs if power == 1 else torch.square)(piece, out=scratch_like(piece)).sum())
     return add_up(sums)
 
 
@@ -91,13 +112,13 @@ def _gradients(weights: Tensors, scale: Scalar, l1: float, l2: float) -> Tensors
 
 
 def add_gradient(
-    weights: Sequence[Tensor], targets: Sequence[Tensor], scale: Scalar, l1: float, l2: float
+    weights: Sequence[Tensor], targets: Sequence[Tensor], scale: Scalar, l1: float, l2: float, compile: bool
 ) -> None:
     """target += scale · ∇Ω. A target may be its weight."""
     weights, targets = list(map(local, weights)), list(map(local, targets))
     if not l1 and not isinstance(scale, Tensor):
         torch._foreach_add_(targets, weights, alpha=2 * l2 * scale)
-    elif compile_kernels.get():
+    elif compile:
         compiled(_add_gradient)(weights, targets, _as_tensor(scale, weights[0]), l1, l2)
     elif weights[0].is_cpu:
         factor = float(scale)
@@ -120,13 +141,13 @@ def _add_gradient(weights: list[Tensor], targets: list[Tensor], scale: Tensor, l
     torch._foreach_add_(targets, torch._foreach_mul(slopes, scale))
 
 
-def shrink(weights: Sequence[Tensor], size: StepSize, l1: float, l2: float) -> None:
+def shrink(weights: Sequence[Tensor], size: StepSize, l1: float, l2: float, compile: bool) -> None:
     """The prox, in place."""
     weights = list(map(local, weights))
     accumulators = [widen(local(tensor)) for tensor in size.accumulators or ()]
     # The floor keeps the step finite where eps is 0 and a weight has had no gradient.
     numbers = size.rate, size.eps + 1e-15, 0.0 if size.limit is None else size.limit
-    if compile_kernels.get():
+    if compile:
         tensors = [_as_tensor(number, weights[0]) for number in numbers]
         compiled(_shrink)(weights, accumulators, *tensors, size.root, l1, l2)
     elif weights[0].is_cpu:

@@ -35,3 +35,7 @@ def ball_threshold(parts: Sequence[Callable[[Tensor], Tensor]], bound: float) ->
         if not move.any() or (previous is not None and torch.equal(slope, previous)):
             return threshold, (bound / total).nan_to_num(1.0).clamp_max(1)
         threshold, previous = threshold.to(move.device) + move, slope
+
+
+def rescaling(sum_of_squares: Tensor, bound: float) -> Tensor:
+    return torch.where(sum_of_squares > bound, (bound / sum_of_squares).sqrt(), 1)

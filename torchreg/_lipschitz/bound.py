@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._checks import check_shape
 from .._linalg.bounds import chain_norms, convolution_norm
 from .._linalg.convolution import Convolution
-from .._models import runnable
+from .._model.running import runnable
 from .._tensors import full_precision
 from .capture import capture
 from .walk import log_lipschitz
@@ -25,8 +25,13 @@ class _Certain:
 def lipschitz_bound(model: nn.Module, input_shape: Sequence[int]) -> float:
     """An L with ‖f(a) − f(b)‖₂ ≤ L·‖a − b‖₂ for all inputs of this shape, in eval mode.
 
-    `input_shape` is one example's, without the batch axis. An operation with no known bound raises
-    ValueError and is named.
+    Args:
+        model: It is left as it is.
+        input_shape: One example's shape, without the batch axis.
+
+    Raises:
+        ValueError: An operation has no known bound, and is named. Or the graph cannot be captured, or a
+            weight is not finite.
 
     >>> layer = nn.Conv2d(1, 1, 3, padding=1)
     >>> _ = nn.init.ones_(layer.weight)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .._models import example_input, run_example, twin
+from .._model.running import example_input, run_example, twin
 
 UserRule = Callable[[Any, tuple[int, ...]], float | Tensor]
 
@@ -19,8 +19,13 @@ _USER_RULES: dict[type[nn.Module], UserRule] = {}
 def register_lipschitz_rule(module_type: type[nn.Module], rule: UserRule) -> None:
     """Gives `lipschitz_bound` and `Lipschitz` the constant of a module that maps one tensor to one tensor.
 
-    `rule(module, input_shape)` returns an upper bound. If that is a tensor computed from the module's
-    parameters, `Lipschitz` trains them too. Subclasses that keep `forward` inherit the rule.
+    Args:
+        module_type: The class. Subclasses that keep `forward` inherit the rule.
+        rule: `rule(module, input_shape)` returns an upper bound. If that is a tensor computed from the
+            module's parameters, `Lipschitz` trains them too.
+
+    Raises:
+        TypeError: `module_type` is no subclass of nn.Module, or `rule` cannot be called.
 
     >>> from torchreg import lipschitz_bound
     >>> class Snake(nn.Module):

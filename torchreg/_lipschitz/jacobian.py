@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._linalg.layouts import singular_values
 from .._linalg.operators import fixed_block
-from .._models import runnable, twin
+from .._linalg.singular import singular_values
+from .._model.running import runnable, twin
 from .._tensors import full_precision, widen
 
 _BATCH = 32
@@ -76,6 +76,13 @@ def jacobian_rows(x: Tensor, y: Tensor, *, create_graph: bool = False) -> Iterat
 
 def lipschitz_lower_bound(model: nn.Module, inputs: Tensor) -> float:
     """The largest spectral norm of the eval-mode Jacobian at these inputs. The true constant is no lower.
+
+    Args:
+        model: It is left as it is.
+        inputs: A batch, as one float tensor.
+
+    Raises:
+        ValueError: The inputs are not a float batch, or the model mixes its examples.
 
     >>> layer = nn.Linear(2, 1)
     >>> layer.weight.data = torch.tensor([[3.0, 4.0]])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from .._checks import check_number
-from .._models import unwrap
+from .._model.wrappers import unwrap
 from .capture import Captured, user_rule
 from .flow import LOG_ZERO, Flow, Norms, log_of
 from .rules import RULES, Call, NoBound, joined

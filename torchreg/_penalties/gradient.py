@@ -14,6 +14,13 @@ class GradientPenalty(nn.Module):
     The model runs as in eval mode, so that examples stay independent and nothing in it changes.
     The value is exact, at the cost of one backward pass per output.
 
+    Args:
+        strength: λ.
+        target: The slope to aim for. Without it, any slope is penalised.
+
+    Raises:
+        ValueError: When called: the inputs are not a float batch, or the model mixes its examples.
+
     >>> layer = nn.Linear(2, 1)
     >>> layer.weight.data = torch.tensor([[3.0, 4.0]])
     >>> GradientPenalty(target=1.0)(layer, torch.zeros(8, 2)).item()

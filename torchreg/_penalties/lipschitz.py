@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,11 +13,12 @@ from .._linalg.operators import Matrix, Operator, operator_of
 from .._linalg.power import spectral_norms
 from .._lipschitz.capture import Captured, capture, structure
 from .._lipschitz.walk import log_lipschitz
-from .._memory import Effort, Memory, effort_for
-from .._models import Model, runnable
-from .._penalty import Penalty, Resolved
-from .._selection import Patterns
+from .._model.running import runnable
+from .._model.selection import Catalogue, Patterns
+from .._model.wrappers import Model, Resolved
 from .._tensors import eagerly, full_precision, widen
+from .._terms.memory import Estimation, Memory
+from .base import Penalty
 
 
 class Lipschitz(Penalty):
@@ -26,6 +26,13 @@ class Lipschitz(Penalty):
 
     Every layer counts towards L; the selection says which of them the penalty may change. Normalisation
     layers are selected by default, because a weight's scale has no effect in front of BatchNorm.
+
+    Args:
+        input_shape: One example's shape, without the batch axis.
+        target: The L from which the penalty pulls.
+
+    Raises:
+        ValueError: When called: as `lipschitz_bound`.
 
     >>> layer = nn.Linear(1, 1)
     >>> _ = nn.init.constant_(layer.weight, 2 * math.e)
@@ -53,10 +60,10 @@ class Lipschitz(Penalty):
     def omega(self, model: Model) -> Tensor:
         module = runnable(model, "Lipschitz")
         captured = self._captured(module)
-        selected = [p for slot in self._selector.slots(module) for p in slot.parameters.values()]
+        selected = [p for slot in self._selector.slots(Catalogue(module)) for p in slot.parameters.values()]
         like = next(module.parameters(), captured.example)
         with full_precision(like.device):
-            norms = _Estimates(self._memory.of(module), effort_for(self, module))
+            norms = _Estimates(self._memory.estimation(module, self.training))
             log = log_lipschitz(captured, module, norms, selected)
         return (log - math.log(self.target)).relu().to(like.device, widen(like.new_empty(0)).dtype)
 
@@ -78,8 +85,8 @@ class Lipschitz(Penalty):
 class _Estimates:
     """Differentiable norms that follow what `lipschitz_bound` will measure for each layer."""
 
-    def __init__(self, kept: dict[str, Any], effort: Effort) -> None:
-        self.kept, self.effort = kept, effort
+    def __init__(self, estimation: Estimation) -> None:
+        self._estimation = estimation
 
     def dense(self, key: str, matrices: Sequence[Tensor]) -> list[Tensor]:
         return self._norms({f"{key}/{i}": Matrix(matrix) for i, matrix in enumerate(matrices)})
@@ -92,4 +99,4 @@ class _Estimates:
 
     def _norms(self, operators: dict[str, Operator]) -> list[Tensor]:
         # Errors multiply along the network, so each layer gets more iterations than SpectralNorm gives it.
-        return spectral_norms(operators, self.kept, self.effort, iterations=2)
+        return spectral_norms(operators, *self._estimation, iterations=2)

@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
-from .._linalg.layouts import from_rows, singular_values, to_rows
-from .._penalty import WeightPenalty
-from .._selection import Weight
+from .._linalg.singular import singular_values
+from .._model.layouts import DENSE
+from .._model.sites import Site
 from .._tensors import Scalar, squared, widen
+from .base import WeightPenalty
 
 
 class _OnMatrix(WeightPenalty):
-    def _value_in(self, weight: Weight, tensor: Tensor) -> Tensor:
-        return self.value(to_rows(tensor, weight.module))
+    def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
+        return self.value(site.layout.to_rows(tensor))
 
-    def _prox_in(self, weight: Weight, tensor: Tensor, step: Scalar) -> Tensor:
-        return from_rows(self.prox(to_rows(tensor, weight.module), step), tensor.shape, weight.module)
+    def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
+        return site.layout.from_rows(self.prox(site.layout.to_rows(tensor), step), tensor.shape)
 
 
 class Nuclear(_OnMatrix):
@@ -28,12 +29,12 @@ class Nuclear(_OnMatrix):
     _takes_tensor_steps = False
 
     def value(self, weight: Tensor) -> Tensor:
-        return singular_values(to_rows(widen(weight))).sum()
+        return singular_values(DENSE.to_rows(widen(weight))).sum()
 
     def prox(self, weight: Tensor, step: Scalar) -> Tensor:
         if isinstance(step, Tensor) and step.numel() > 1:
             raise ValueError("Nuclear has no proximal rule for a step size per weight. Pass one number.")
-        matrix = to_rows(widen(weight))
+        matrix = DENSE.to_rows(widen(weight))
         left, values, right = torch.linalg.svd(matrix.where(matrix.isfinite(), 0), full_matrices=False)
         shrunk = (left * (values - step).clamp_min(0)) @ right
         return shrunk.where(matrix.isfinite(), matrix).reshape(weight.shape).to(weight.dtype)
@@ -47,6 +48,6 @@ class Orthogonal(_OnMatrix):
     """
 
     def value(self, weight: Tensor) -> Tensor:
-        matrix = to_rows(widen(weight))
+        matrix = DENSE.to_rows(widen(weight))
         gram = matrix @ matrix.mH if len(matrix) <= matrix.shape[1] else matrix.mH @ matrix
         return squared(gram - torch.eye(len(gram), dtype=gram.dtype, device=gram.device)).sum()

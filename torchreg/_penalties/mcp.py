@@ -4,14 +4,18 @@ import torch
 from torch import Tensor
 
 from .._checks import check_number
-from .._penalty import WeightPenalty
-from .._selection import Patterns
+from .._model.selection import Patterns
 from .._tensors import Scalar, widen
+from .._terms.term import Term
+from .base import Use, WeightPenalty
 from .shrinkage import L1
 
 
 class MCP(WeightPenalty):
     """λ·Σ(|w| − w²/2t) up to |w| = t and t/2 beyond: L1's zeros without its bias on large weights.
+
+    Args:
+        threshold: t, the size from which a weight is no longer shrunk.
 
     >>> MCP(1.0, threshold=2.0)(torch.tensor([1.0, 10.0]))
     tensor(1.7500)
@@ -45,9 +49,11 @@ class MCP(WeightPenalty):
         hard = magnitude * (magnitude.square() > step * self.threshold)
         return weight.sgn() * torch.where(convex, firm.minimum(magnitude), hard)
 
-    def _split(self) -> tuple[WeightPenalty, WeightPenalty] | None:
+    def _tuned_term(self, plain: Term, use: Use) -> Term:
         # MCP's prox pushes large weights outwards at once, while momentum answers late: they oscillate.
-        return (L1(), _Concave(self.threshold)) if self._keeps(MCP, "prox") else None
+        kink, rest = L1()._lower(use), _Concave(self.threshold)._lower(use)
+        assert plain.prox and kink.prox and rest.add_gradient
+        return plain._replace(prox=plain.prox._replace(split=(kink.prox.shrink, rest.add_gradient)))
 
     def _options(self) -> dict[str, object]:
         return {"threshold": self.threshold}

@@ -7,19 +7,25 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
 
-from .._penalty import Resolved, WeightPenalty
-from .._selection import Patterns, Weight
+from .._model.selection import Patterns
+from .._model.sites import Site
+from .._model.wrappers import Resolved
 from .._tensors import under_transform, widen
+from .base import WeightPenalty
 
 
 class Prior(WeightPenalty):
     """−λ·Σ log p(w). Beside a mean negative log-likelihood over N examples, λ = 1/N gives the posterior mode.
 
+    Args:
+        distribution: p. Its parameters are scalars, or have a shape that broadcasts to the weights.
+
+    Raises:
+        ValueError: When called: a weight is outside the support, or the shapes do not fit.
+
     >>> Prior(distribution=torch.distributions.Laplace(0.0, 0.5))(torch.tensor([3.0, -4.0]))
     tensor(14.)
     """
-
-    _elementwise = True
 
     def __init__(
         self,
@@ -46,9 +52,9 @@ class Prior(WeightPenalty):
     def value(self, weight: Tensor) -> Tensor:
         return self._negative_log_density(widen(weight), "A weight")
 
-    def _value_in(self, weight: Weight, tensor: Tensor) -> Tensor:
-        if self._keeps(Prior, "value"):
-            return self._negative_log_density(tensor, repr(weight.name))
+    def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
+        if type(self).value is Prior.value:
+            return self._negative_log_density(tensor, repr(site.name))
         return self.value(tensor)
 
     def _negative_log_density(self, tensor: Tensor, name: str) -> Tensor:
@@ -71,10 +77,8 @@ class Prior(WeightPenalty):
         return -distribution.log_prob(tensor).sum()
 
     @property
-    def _by_shard(self) -> bool:
-        return (
-            super()._by_shard and (self.distribution.batch_shape + self.distribution.event_shape).numel() == 1
-        )
+    def _elementwise(self) -> bool:  # type: ignore[override]
+        return (self.distribution.batch_shape + self.distribution.event_shape).numel() == 1
 
     def _like(self, tensor: Tensor) -> Distribution:
         key = tensor.device, tensor.dtype

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .._penalty import Resolved, WeightPenalty
-from .._selection import Patterns, Weight, plain_name
+from .._model.selection import Patterns
+from .._model.sites import Site
+from .._model.wrappers import Resolved, plain_name
 from .._tensors import Scalar, shard_like, squared, under_transform, whole, widen
+from .base import WeightPenalty
 
 
 class L2SP(WeightPenalty):
@@ -16,6 +18,9 @@ class L2SP(WeightPenalty):
     Args:
         reference: The state dict that holds w₀. It is copied.
 
+    Raises:
+        ValueError: When called: a selected weight is missing from the reference, or has another shape.
+
     >>> layer = torch.nn.Linear(2, 1)
     >>> penalty = L2SP(0.5, reference=layer.state_dict())
     >>> layer.weight.data += 2
@@ -23,8 +28,8 @@ class L2SP(WeightPenalty):
     4.0
     """
 
+    smooth = True
     _elementwise = True
-    _smooth = True
     _makes_zeros = False
 
     def __init__(
@@ -54,19 +59,23 @@ class L2SP(WeightPenalty):
         """The prox of the offset w − w₀."""
         return weight / (1 + 2 * step)
 
-    def _value_in(self, weight: Weight, tensor: Tensor) -> Tensor:
-        return self.value(tensor - self._start(weight))
+    def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
+        return self.value(tensor - self._start_like(site, tensor))
 
-    def _prox_in(self, weight: Weight, tensor: Tensor, step: Scalar) -> Tensor:
-        start = self._start(weight)
+    def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
+        start = self._start_like(site, tensor)
         return start + self.prox(tensor - start, step).to(tensor.dtype)
 
     def _check(self, model: Resolved) -> None:
-        for weight in self.select(model):
-            self._start(weight)
+        for name, _, tensor in self.select(model):
+            self._start(name, tensor)
 
-    def _start(self, weight: Weight) -> Tensor:
-        name, _, tensor = weight
+    def _start_like(self, site: Site, part: Tensor) -> Tensor:
+        """w₀ for the whole weight, or for this rank's shard of it."""
+        start = self._start(site.name, site.tensor)
+        return start if part.shape == start.shape else shard_like(start, site.tensor)
+
+    def _start(self, name: str, tensor: Tensor) -> Tensor:
         key = name if name in self._reference else f"module.{name}"  # as DDP saves it
         start = self._reference.get(key)
         if start is None or start.shape != tensor.shape:
@@ -83,7 +92,7 @@ class L2SP(WeightPenalty):
             start = _copy(start, tensor.device)
             if not under_transform():
                 self._reference[key] = start
-        return shard_like(start, tensor) if self._by_shard else start
+        return start
 
 
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:

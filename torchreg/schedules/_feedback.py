@@ -1,83 +1,11 @@
-"""Schedules multiply a penalty's strength. Any `step -> float` callable is one; controllers also listen."""
+"""Controllers that steer λ until a measurement meets its target."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-from ._checks import check_count, check_number, check_state
-
-__all__ = ["Budget", "Context", "Controller", "Cosine", "Linear", "TargetSparsity"]
-
-
-class _Ramp(ABC):
-    def __init__(self, start: float, end: float, *, steps: int) -> None:
-        self.start = check_number("start", start)
-        self.end = check_number("end", end)
-        self.steps = check_count("steps", steps)
-
-    def __call__(self, step: int) -> float:
-        share = self._ease(min(max(step / self.steps, 0.0), 1.0))
-        return (1 - share) * self.start + share * self.end
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.start:g}, {self.end:g}, steps={self.steps})"
-
-    @abstractmethod
-    def _ease(self, progress: float) -> float: ...
-
-
-class Linear(_Ramp):
-    """A straight line from `start` at step 0 to `end` at `steps`, and `end` from then on.
-
-    >>> [Linear(0, 1, steps=4)(step) for step in (0, 1, 4, 9)]
-    [0.0, 0.25, 1.0, 1.0]
-    """
-
-    def _ease(self, progress: float) -> float:
-        return progress
-
-
-class Cosine(_Ramp):
-    """Half a cosine wave from `start` at step 0 to `end` at `steps`, and `end` from then on.
-
-    >>> [round(Cosine(1, 0, steps=3)(step), 2) for step in range(5)]
-    [1.0, 0.75, 0.25, 0.0, 0.0]
-    """
-
-    def _ease(self, progress: float) -> float:
-        return (1 - math.cos(math.pi * progress)) / 2
-
-
-@dataclass(frozen=True, kw_only=True)
-class Context:
-    """What a controller can see. Later releases may add fields."""
-
-    step: int  # optimizer steps made so far
-    strength: float  # the penalty's own, before the controller's factor
-    makes_zeros: bool  # whether a proximal step can set weights to exactly zero
-    omega: Callable[[], float]  # measures Ω now; the same on every rank
-    sparsity: Callable[[], float]  # measures the selected weights' share of exact zeros
-
-
-class Controller(ABC):
-    """A schedule that reacts to training. Each handle needs one of its own."""
-
-    @abstractmethod
-    def start(self, context: Context) -> float:
-        """The factor for the first step. Called when the hook is attached."""
-
-    @abstractmethod
-    def update(self, context: Context) -> float:
-        """The factor for the next step. Called after each optimizer step."""
-
-    @abstractmethod
-    def state_dict(self) -> dict[str, Any]:
-        """Everything that `update` remembers, as numbers, strings and tensors."""
-
-    @abstractmethod
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+from .._checks import check_number, check_state
+from ._controller import Context, Controller
 
 
 class _Feedback(Controller):
@@ -120,6 +48,12 @@ class Budget(_Feedback):
     """Finds the λ at which Ω(W) = `omega`: the Lagrange multiplier of that budget.
 
     The penalty's strength is the first guess. Where the budget is slack, λ falls towards 0.
+
+    Args:
+        omega: The budget for Ω, without the strength.
+
+    Raises:
+        ValueError: When attached: the strength is 0.
     """
 
     _INTEGRAL_GAIN = 0.01
@@ -144,6 +78,12 @@ class TargetSparsity(_Feedback):
     """Steers a proximal penalty until `fraction` of the selected weights are exactly zero.
 
     λ starts near 0 whatever the penalty's strength, because a strong start can zero the whole network.
+
+    Args:
+        fraction: Between 0 and 1.
+
+    Raises:
+        ValueError: When attached: the hook makes no exact zeros.
     """
 
     _INTEGRAL_GAIN = 0.1

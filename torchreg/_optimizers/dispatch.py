@@ -1,20 +1,18 @@
-"""One pair of hooks per optimizer, which takes all of its handles through the phases of a step."""
+"""One pair of hooks per optimizer, which takes all of its listeners through the phases of a step."""
 
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
+from torch.utils.hooks import RemovableHandle
 
-from .._models import refuse_deepspeed
-from .._tensors import Scalar, host_scalar
-
-if TYPE_CHECKING:
-    from .handle import Handle
+from .._tensors import Scalar, host_scalar, outside_autograd
+from .wrappers import updater
 
 
 class Scaling(NamedTuple):
@@ -24,26 +22,27 @@ class Scaling(NamedTuple):
     taken: Scalar = 1.0  # 0 if the optimizer is going to skip this step
 
 
-def unwrap_optimizer(optimizer: Any) -> Optimizer:
-    """Lightning, Fabric and Accelerate hand out wrappers whose hooks never fire."""
-    refuse_deepspeed(optimizer)
-    if isinstance(getattr(optimizer, "optimizer", None), Optimizer):
-        return unwrap_optimizer(optimizer.optimizer)
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"Expected a torch.optim.Optimizer as the third argument, not a {type(optimizer).__name__}."
-        )
-    if getattr(optimizer, "_overlap_with_ddp", False):
-        raise ValueError(
-            "With overlap_with_ddp=True the update runs outside step(), where no hook sees it. Turn it off."
-        )
-    return optimizer
+class Listener(Protocol):
+    """The phases of a step, in their order. A closure that runs again repeats only the next two."""
+
+    def begin_step(self, scaling: Scaling) -> bool:
+        """The data's gradients are ready. False sits this step out."""
+
+    def add_value(self, loss: Scalar) -> Scalar: ...
+
+    def add_gradient(self, scaling: Scaling) -> None: ...
+
+    def before_update(self, scaling: Scaling) -> None: ...
+
+    def after_update(self, scaling: Scaling) -> None: ...
+
+    def project(self) -> None: ...
+
+    def end_step(self, scaling: Scaling) -> None: ...
 
 
-def updater(optimizer: Optimizer) -> Optimizer:
-    """The optimizer that has the state. ZeroRedundancyOptimizer leaves each rank's share to an inner one."""
-    inner = getattr(optimizer, "optim", None)
-    return inner if isinstance(inner, Optimizer) else optimizer
+Closure = Callable[[], Scalar | None]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Dispatcher:
@@ -57,17 +56,17 @@ class Dispatcher:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self.handles: list[Handle] = []
-        self._hooks: list[Any] = []
-        self._active: list[Handle] | None = None
+        self.listeners: list[Listener] = []
+        self._hooks: list[RemovableHandle] = []
+        self._active: list[Listener] | None = None
         self._scaling = Scaling()
         lineage = [cls for cls in type(optimizer).__mro__ if cls is not Optimizer]
         # A line search must see the penalty's value, and an optimizer from elsewhere might run one.
         known = any(cls.__module__.startswith(("torch.optim", "torch.distributed")) for cls in lineage)
         self._reads_loss = isinstance(updater(optimizer), LBFGS) or not known
 
-    def add(self, handle: "Handle") -> None:
-        if not self.handles:
+    def add(self, listener: Listener) -> None:
+        if not self.listeners:
             eager = torch.compiler.disable
             self._hooks = [
                 self.optimizer.register_step_pre_hook(eager(self._before)),
@@ -76,15 +75,17 @@ class Dispatcher:
                 self.optimizer.register_step_post_hook(eager(self._after)),
             ]
             self._eager_act = eager(self._act)
-        self.handles.append(handle)
+        self.listeners.append(listener)
 
-    def remove(self, handle: "Handle") -> None:
-        if handle in self.handles:
-            self.handles.remove(handle)
-        while self._hooks and not self.handles:
+    def remove(self, listener: Listener) -> None:
+        if listener in self.listeners:
+            self.listeners.remove(listener)
+        while self._hooks and not self.listeners:
             self._hooks.pop().remove()
 
-    def _before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
         if _is_nested(optimizer):
             return None
         self._active = None
@@ -93,37 +94,40 @@ class Dispatcher:
             self._act(None)
             return None
         wrapped = self._wrap(closure)
-        return (
-            ((args[0], wrapped, *args[2:]), kwargs)
-            if len(args) > 1
-            else (args, kwargs | {"closure": wrapped})
-        )
+        if len(args) > 1:
+            return (args[0], wrapped, *args[2:]), kwargs
+        return args, kwargs | {"closure": wrapped}
 
-    def _wrap(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def _wrap(self, closure: Closure) -> Closure:
         # A closure zeroes the gradients, so anything added before it would be lost.
         return lambda: self._eager_act(closure())
 
-    def _act(self, loss: Any) -> Any:
+    def _act(self, loss: Scalar | None) -> Scalar | None:
         first = self._active is None
         if self._active is None:
             self._scaling = _scaling(self.optimizer)
             skipped = not isinstance(self._scaling.taken, Tensor) and not self._scaling.taken
-            self._active = [] if skipped else [handle for handle in self.handles if handle._begin_step()]
-        with torch.no_grad():
-            for handle in self._active:
+            self._active = (
+                []
+                if skipped
+                else [listener for listener in self.listeners if listener.begin_step(self._scaling)]
+            )
+        with outside_autograd():
+            for listener in self._active:
                 if self._reads_loss and loss is not None:
-                    loss = handle._add_value(loss)
-                handle._add_gradient(self._scaling)
-            for handle in self._active if first else ():
-                handle._decay(self._scaling)
+                    loss = listener.add_value(loss)
+                listener.add_gradient(self._scaling)
+            for listener in self._active if first else ():
+                listener.before_update(self._scaling)
         return loss
 
-    def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _after_update(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._active and not _is_nested(optimizer):
-            for handle in self._active:
-                handle._shrink(self._scaling)
+            with outside_autograd():
+                for listener in self._active:
+                    listener.after_update(self._scaling)
 
-    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if _is_nested(optimizer):
             return
         if self._active is None:
@@ -131,13 +135,14 @@ class Dispatcher:
                 f"{type(optimizer).__name__}.step never called its closure, so no penalty was applied. "
                 "Run the closure yourself and call step() without it."
             )
-        for handle in self._active:
-            handle._project()
-        for handle in self._active:
-            handle._end_step(self._scaling)
+        with outside_autograd():
+            for listener in self._active:
+                listener.project()
+        for listener in self._active:
+            listener.end_step(self._scaling)
 
 
-def _scaling(optimizer: Any) -> Scaling:
+def _scaling(optimizer: Optimizer) -> Scaling:
     scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     return Scaling(
         1.0 if scale is None else host_scalar(scale.reshape(())),

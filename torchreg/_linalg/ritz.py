@@ -1,0 +1,82 @@
+"""The small algebra of one step of block power iteration, for many blocks at once and with no host sync.
+
+A block x has orthonormal rows, and y = x·B·Bᴴ is what an operator B returns for it. Everything that the
+step needs is a mixture of the rows of [x; y], and follows from their Gram matrix.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Step(NamedTuple):
+    sigma: Tensor
+    left: Tensor
+    mixture: Tensor  # the right singular vector is mixture @ x·B
+    vectors: Tensor  # the next x
+
+
+def advance(xs: list[Tensor], ys: list[Tensor]) -> Iterator[Step]:
+    """A step for each block. Each of `xs` is a stack of blocks, and all blocks have one width."""
+    dtype, (width, size) = xs[0].dtype, xs[0].shape[-2:]
+    spans_everything = width == size
+    exact = torch.promote_types(dtype, torch.float64)
+    pairs = [torch.cat([x, y], dim=-2).to(exact) for x, y in zip(xs, ys, strict=True)]
+    grams = [(pair @ pair.mH).flatten(0, -3) for pair in pairs]
+    together = torch.cat(grams)
+    sigmas, mixtures, recipes = _top_triple(together)
+    if not spans_everything:
+        recipes = torch.cat([recipes, _next_block(together)], dim=1)
+    counts = [len(gram) for gram in grams]
+    by_stack = [
+        found.split_with_sizes(counts) for found in (sigmas.to(dtype.to_real()), mixtures.to(dtype), recipes)
+    ]
+    for x, pair, *found in zip(xs, pairs, *by_stack, strict=True):
+        sigma, mixture, recipe = (part.reshape(*x.shape[:-2], *part.shape[1:]) for part in found)
+        rows = (recipe @ pair).to(dtype)
+        left, moved = rows[..., :1, :], rows[..., 1:, :]
+        # One diverged step must not spoil the state.
+        following = x if spans_everything else torch.where(sigma < math.inf, moved, x)
+        yield from map(Step, sigma[..., 0, 0], left, mixture, following)
+
+
+def _top_triple(gram: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """σ, the right vector as a mixture of x·B, and the left vector as a mixture of [x; y]."""
+    width = gram.shape[-1] // 2
+    xy, yy = gram[:, :width, width:], gram[:, width:, width:]
+    top = _top_eigenvector(yy)
+    stretch = (top @ yy @ top.mH).abs().sqrt().clamp_min(1e-150)
+    # The norm of top·x·B. Where B vanishes, rounding alone decides this product, hence the floor.
+    length = torch.maximum((top @ xy @ top.mH).abs(), 1e-6 * stretch).sqrt()
+    vanishes = stretch <= 1e-150
+    sigma, top = (stretch / length).masked_fill(vanishes, 0), top.masked_fill(vanishes, 0)
+    return sigma, top / length, torch.nn.functional.pad(top / stretch, (width, 0))
+
+
+def _next_block(gram: Tensor) -> Tensor:
+    """Orthonormal rows that span y, as a mixture of [x; y]."""
+    width = gram.shape[-1] // 2
+    ritz_values = gram[:, :width, width:].diagonal(dim1=-2, dim2=-1).real[..., None]
+    lowest, highest = ritz_values.aminmax(dim=1, keepdim=True)
+    highest = highest.clamp_min(1e-100)
+    # Shifting by half the lowest Ritz value doubles the speed on a flat spectrum. The small
+    # multiple of x keeps the block independent when B has a low rank or is zero.
+    shift = 1e-3 - lowest / (2 * highest)
+    identity = torch.eye(width, dtype=gram.dtype, device=gram.device)
+    shifted = torch.cat([identity * shift, identity / highest], dim=-1)
+    lower = torch.linalg.cholesky_ex((shifted @ gram @ shifted.mH).add_(identity, alpha=1e-13)).L
+    return torch.linalg.solve_triangular(lower, shifted, upper=False)
+
+
+def _top_eigenvector(gram: Tensor) -> Tensor:
+    """As a row. By repeated squaring, since `eigh` waits for the accelerator."""
+    for _ in range(3 if gram.shape[-1] > 1 else 0):
+        gram = gram / gram.abs().amax((1, 2), keepdim=True).clamp_min(1e-300)
+        for _ in range(6):
+            gram = torch.bmm(gram, gram)
+    best = gram.diagonal(dim1=-2, dim2=-1).real.argmax(-1)[..., None, None]
+    row = gram.take_along_dim(best, dim=-2)
+    return row / row.abs().amax(-1, keepdim=True).clamp_min(1e-300)

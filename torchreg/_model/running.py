@@ -1,0 +1,53 @@
+"""Running a user's model without leaving a trace in it."""
+
+import torch
+from torch import Tensor, nn
+
+from .._tensors import is_sharded
+from .wrappers import is_fully_sharded, unwrap
+
+
+def runnable(model: object, purpose: str) -> nn.Module:
+    """The bare module, checked for uses that run a forward pass of their own."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{purpose} runs the model, so pass the nn.Module, not a {type(model).__name__}.")
+    module = unwrap(model)
+    if any(map(is_fully_sharded, module.modules())) or any(map(is_sharded, module.parameters())):
+        raise ValueError(
+            f"{purpose} runs the model, which would disturb its sharding. "
+            "Use an unsharded copy, DDP, or SpectralNorm without input_shape."
+        )
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise ValueError(f"{purpose} found a lazy layer with no weights yet. Run one forward pass first.")
+    return module
+
+
+def twin(module: nn.Module) -> nn.Module:
+    """An eval-mode copy that shares the parameters, and whose buffers and attributes can be overwritten."""
+    copies: dict[nn.Module, nn.Module] = {}
+    for original in module.modules():
+        copy = copies[original] = object.__new__(type(original))
+        vars(copy).update({k: v.copy() if isinstance(v, dict) else v for k, v in vars(original).items()})
+        vars(copy).update(training=False, _compiled_call_impl=None)
+        copy._buffers.update({name: buffer.clone() for name, buffer in original.named_buffers(recurse=False)})
+    for copy in copies.values():
+        copy._modules.update({k: copies[unwrap(m)] for k, m in copy._modules.items() if m is not None})
+    return copies[module]
+
+
+def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    like = next((p for p in (*model.parameters(), *model.buffers()) if p.is_floating_point()), torch.empty(0))
+    return torch.zeros(1, *shape, dtype=like.dtype, device=like.device)
+
+
+def run_example(model: nn.Module, shape: tuple[int, ...]) -> None:
+    example = example_input(model, shape)
+    devices = [] if example.is_cpu else [example.device]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices, device_type=example.device.type):
+            model(example)
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+        raise ValueError(
+            f"The model does not run on a float input of input_shape={shape}, which is one example's shape "
+            f"without the batch axis: {error}"
+        ) from error

@@ -1,0 +1,129 @@
+"""The places in a model that hold a weight."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils import parametrize
+
+from .sites import Site
+from .wrappers import refuse_sharding, unwrap
+
+_NORM_LAYERS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_NORM_NAME = re.compile(r"Norm(\d[dD])?$")
+
+
+@dataclass(slots=True)
+class Slot:
+    """A place in the model that holds a weight, or computes one from `parameters`."""
+
+    name: str
+    owners: tuple[nn.Module, ...]  # from the root down to the layer
+    attribute: str
+    parameters: dict[str, Tensor]
+    computed: bool = False
+
+    @property
+    def trainable(self) -> bool:
+        return len(self.owners) == 0 or any(p.requires_grad for p in self.parameters.values())
+
+    @property
+    def kind(self) -> str | None:
+        """The option that opts this tensor in, or None for an ordinary weight."""
+        layer = self.owners[-1]
+        if isinstance(layer, _NORM_LAYERS) or _NORM_NAME.search(type(layer).__name__):
+            return "norms"
+        if "bias" in self.attribute:
+            return "biases"
+        flat = all(
+            p.ndim < 2 and not isinstance(p, nn.UninitializedParameter) for p in self.parameters.values()
+        )
+        return "norms" if flat else None
+
+    @property
+    def names(self) -> list[str]:
+        """Its own name, and those of the parameters that it is computed from."""
+        prefix = self.name.removesuffix(self.attribute)
+        return [self.name, *(prefix + name for name in self.parameters)] if self.computed else [self.name]
+
+    def site(self, strength: float = 1.0) -> Site:
+        layer = self.owners[-1] if len(self.owners) > 0 else None
+        if layer is not None and self.computed:
+            return Site(self.name, layer, _compute(layer, self.attribute), strength)
+        return Site(self.name, layer, self.parameters[self.attribute], strength)
+
+
+def find_slots(model: nn.Module) -> list[list[Slot]]:
+    """One list per distinct weight, with a slot for each name that it goes by."""
+    places: dict[object, list[Slot]] = {}
+    pending: list[tuple[str, tuple[nn.Module, ...]]] = [("", (model,))]
+    while pending:
+        prefix, owners = pending.pop()
+        module = owners[-1]
+        if module._parameters or "parametrizations" in module._modules:
+            for slot in _own_slots(prefix, owners):
+                tied = (id(module), slot.attribute) if slot.computed else id(slot.parameters[slot.attribute])
+                places.setdefault(tied, []).append(slot)
+        for name, child in reversed(list(module._modules.items())):
+            if child is not None and name != "parametrizations":
+                pending.append((f"{prefix}{name}.", (*owners, unwrap(child) if child._modules else child)))
+    return list(places.values())
+
+
+def _own_slots(prefix: str, owners: tuple[nn.Module, ...]) -> list[Slot]:
+    module = owners[-1]
+    plain: dict[str, Tensor] = {name: p for name, p in module._parameters.items() if p is not None}
+    for parameter in plain.values():
+        if hasattr(parameter, "ds_id"):
+            refuse_sharding("DeepSpeed")
+        if hasattr(parameter, "_fsdp_flattened"):
+            refuse_sharding("FSDP1 (FullyShardedDataParallel)")
+    computed: dict[str, dict[str, Tensor]] = {}
+    for name in _recomputing_hooks(module) if module._forward_pre_hooks else ():
+        sources = (f"{name}_orig", f"{name}_g", f"{name}_v")
+        computed[name] = {source: plain.pop(source) for source in sources if source in plain}
+    if "parametrizations" in module._modules:
+        for name, chain in module.get_submodule("parametrizations").named_children():
+            computed[name] = dict(chain.named_parameters(f"parametrizations.{name}"))
+    slots = [
+        Slot(prefix + name, owners, name, sources, True) for name, sources in computed.items() if sources
+    ]
+    return slots + [Slot(prefix + name, owners, name, {name: p}) for name, p in plain.items()]
+
+
+def _recomputing_hooks(module: nn.Module) -> dict[str, Any]:
+    """The hooks of pruning and of the old weight_norm and spectral_norm, by the attribute that they set."""
+    hooks: list[Any] = list(module._forward_pre_hooks.values())
+    pruning = {hook._tensor_name: hook for hook in hooks if hasattr(hook, "apply_mask")}
+    return pruning | {hook.name: hook for hook in hooks if hasattr(hook, "compute_weight")}
+
+
+def _compute(module: nn.Module, attribute: str) -> Tensor:
+    if parametrize.is_parametrized(module, attribute):
+        # In training mode, reading a spectral_norm weight would advance its power iteration.
+        with _evaluating(module.get_submodule("parametrizations")):
+            return getattr(module, attribute)
+    hook = _recomputing_hooks(module)[attribute]  # the attribute itself is stale after a step
+    if hasattr(hook, "apply_mask"):
+        return hook.apply_mask(module)
+    if hasattr(hook, "n_power_iterations"):
+        return hook.compute_weight(module, do_power_iteration=False)
+    return hook.compute_weight(module)
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, after which each module gets its own mode back."""
+    # Not model.eval(): overrides of train() can merge or freeze weights.
+    training = [m for m in model.modules() if m.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

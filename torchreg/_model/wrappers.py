@@ -1,0 +1,76 @@
+"""Finding a user's model inside the wrappers that compile, replicate or shard it."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+Model = nn.Module | Tensor | Iterable[Tensor]
+Resolved = nn.Module | list[Tensor]
+
+# Where torch.compile, activation checkpointing and Fabric keep the module that they wrap.
+WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module")
+_REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_UNSUPPORTED_SHARDING = (
+    "torchreg does not support {}, which hides the weights' shapes and gradients. "
+    "Shard with torch.distributed.fsdp.fully_shard (Lightning's ModelParallelStrategy), or use DDP."
+)
+
+
+def as_model(model: Model) -> Resolved:
+    """The module without its wrappers, or the tensors in a list that can be read twice."""
+    if isinstance(model, nn.Module):
+        return unwrap(model)
+    if isinstance(model, Tensor):
+        return [model]
+    tensors = list(model) if isinstance(model, Iterable) else [model]
+    for item in tensors:
+        if not isinstance(item, Tensor):
+            raise TypeError(
+                "Expected an nn.Module, a tensor or an iterable of tensors, but found a "
+                f"{type(item).__name__}. Pass the model itself."
+            )
+    if not tensors:
+        raise ValueError(
+            "No tensors were given. A generator can be read only once: pass the model or a list."
+        )
+    return tensors
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    children = module._modules
+    if isinstance(module, _REPLICATORS):
+        return unwrap(module.module)
+    for name in WRAPPER_CHILDREN:
+        if (inner := children.get(name)) is not None:
+            return unwrap(inner)
+    if "_fsdp_wrapped_module" in children:
+        refuse_sharding("FSDP1 (FullyShardedDataParallel)")
+    return module
+
+
+def refuse_sharding(engine: str) -> None:
+    raise ValueError(_UNSUPPORTED_SHARDING.format(engine))
+
+
+def refuse_deepspeed(*objects: object) -> None:
+    for item in objects:
+        if any(
+            cls.__module__.startswith("deepspeed") or "DeepSpeed" in cls.__name__ for cls in type(item).mro()
+        ):
+            refuse_sharding("DeepSpeed")
+
+
+def reshard(model: Resolved) -> None:
+    """FSDP2 leaves gathered stand-ins in the model after a forward pass; optimizers hold the shards."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if is_fully_sharded(module):
+            module.reshard()  # type: ignore[operator]
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    return hasattr(type(module), "reshard") and hasattr(type(module), "unshard")
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the parts that wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_CHILDREN)

@@ -1,0 +1,65 @@
+"""Projections of sites on the balls of L1, L2 and the group lasso."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from .._linalg.balls import ball_threshold, excess, rescaling, soft_threshold
+from .._linalg.groups import group_norms, shrink_groups
+from .._model.sites import Site, Sites, tensors_of
+from .._tensors import local, sum_shards, whole
+from .formula import write
+from .term import Project
+
+
+def row_by_row(project_rows: Callable[[Tensor, float], Tensor], by: str = "output") -> Project:
+    def project(sites: Sites, bound: float) -> None:
+        for site in sites:
+            _write_rows(site, project_rows(_rows(site, by), bound), by)
+
+    return project
+
+
+def site_by_site(project_together: Project) -> Project:
+    def project(sites: Sites, bound: float) -> None:
+        for site in sites:
+            project_together([site], bound)
+
+    return project
+
+
+def l1_together(sites: Sites, bound: float) -> None:
+    def measure(tensor: Tensor, threshold: Tensor) -> Tensor:
+        return sum_shards(excess(local(tensor).abs().flatten(), threshold), tensor)
+
+    threshold, rescale = ball_threshold([partial(measure, site.tensor) for site in sites], bound)
+    for part in map(local, tensors_of(sites)):
+        part.copy_(soft_threshold(part, threshold.item()) * rescale.item())
+
+
+def l2_together(omega: Callable[[Sites], Tensor], sites: Sites, bound: float) -> None:
+    factor = rescaling(omega(sites), bound)
+    for part in map(local, tensors_of(sites)):
+        part.mul_(factor.to(part.device))
+
+
+def groups_together(by: str, sites: Sites, bound: float) -> None:
+    parts = []
+    for site in sites:
+        groups = _rows(site, by)
+        parts.append(partial(excess, group_norms(groups).flatten(), cost=math.sqrt(groups.shape[1])))
+    threshold, rescale = ball_threshold(parts, bound)
+    for site in sites:
+        groups = _rows(site, by)
+        shrunk = shrink_groups(groups, math.sqrt(groups.shape[1]) * threshold.item())
+        _write_rows(site, rescale.item() * shrunk, by)
+
+
+def _rows(site: Site, by: str) -> Tensor:
+    return site.layout.to_rows(whole(site.tensor), by)
+
+
+def _write_rows(site: Site, rows: Tensor, by: str) -> None:
+    write(site, site.layout.from_rows(rows, site.tensor.shape, by))
