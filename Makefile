@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: compare test lint docs bench
+.PHONY: compare test lint docs bench suite
 
 compare: .venv/installed
 	$(BIN)/torchreg compare $(ARGS)
@@ -19,6 +19,9 @@ docs: .venv/installed
 
 bench: .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+suite: .venv/installed
+	$(BIN)/python -m benchmarks.suite $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

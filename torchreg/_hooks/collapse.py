@@ -16,10 +16,9 @@ _SMALLEST_SHARD = 256  # a smaller shard can be all zero in a healthy sparse lay
 class CollapseWatch:
     def __init__(self) -> None:
         self._steps = 0
-        self._warned = False
-        self._once_alive: set[str] = (
-            set()
-        )  # a layer that starts at zero, like a LoRA factor, has not collapsed
+        self.has_warned = False
+        # A layer that starts at zero, like a LoRA factor, has not collapsed.
+        self._once_alive: set[str] = set()
         self._pending: list[tuple[list[str], Deferred]] = []
 
     def after_step(self, layers: Sequence[Sites]) -> None:
@@ -31,8 +30,8 @@ class CollapseWatch:
     @torch.no_grad()
     def look(self, layers: Sequence[Sites]) -> None:
         """Each inner list lies on one device."""
-        for weights in () if self._warned else layers:
-            watched = {w.name: local(w.tensor) for w in weights if _is_watched(w)}
+        for weights in () if self.has_warned else layers:
+            watched = {w.name: local(w.tensor) for w in weights if is_watched(w)}
             if not watched:
                 continue
             tensors = list(watched.values())
@@ -51,8 +50,8 @@ class CollapseWatch:
             for name, alive in zip(names, flags.read(), strict=True):
                 if alive:
                     self._once_alive.add(name)
-                elif name in self._once_alive and not self._warned:
-                    self._warned = True
+                elif name in self._once_alive and not self.has_warned:
+                    self.has_warned = True
                     warnings.warn(
                         f"The proximal step has zeroed all of {name!r}, and no signal passes a zero layer. "
                         "Lower the strength, or warm it up with schedule=torchreg.schedules.Linear(0, 1, "
@@ -61,6 +60,6 @@ class CollapseWatch:
                     )
 
 
-def _is_watched(weight: Site) -> bool:
+def is_watched(weight: Site) -> bool:
     smallest = _SMALLEST_SHARD if is_sharded(weight.tensor) else 1
     return "bias" not in weight.name.rpartition(".")[2] and local(weight.tensor).numel() >= smallest

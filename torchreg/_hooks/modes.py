@@ -12,7 +12,7 @@ from .._optimizers.dispatch import Scaling
 from .._optimizers.wrappers import updater
 from .._tensors import Scalar, add_scaled_, host_scalar, local
 from .._terms.term import Term
-from .plan import Batch, Plan, Run, refuse_computed
+from .plan import Batch, Plan, Run, gradients_of, indirect_omega, is_indirect, refuse_computed
 from .residuals import Residuals
 
 
@@ -28,11 +28,12 @@ class Mode:
     def adopt(self, plan: Plan) -> None:
         """Raises if the plan cannot work."""
         self.plan = plan
-        self._indirect = [
-            index
-            for index, part in enumerate(plan.parts)
-            if not part.term.is_by_site or any(slot.computed for slot in part.slots)
-        ]
+        self._indirect = [index for index, part in enumerate(plan.parts) if is_indirect(part)]
+
+    @property
+    def has_warned(self) -> bool:
+        """Of a penalty that is too strong."""
+        return False
 
     def through_gradient(self, term: Term) -> bool:
         return True
@@ -71,21 +72,8 @@ class Mode:
         for index in self._indirect:
             part, strength = self.plan.parts[index], self.plan.strengths[index]
             if strength:
-                with torch.enable_grad():
-                    computed = [slot.site() for slot in part.slots if slot.computed and part.term.is_by_site]
-                    values.append(strength * part.term.value(computed))
+                values.append(indirect_omega(part, part.term, strength))
         return gradients_of(values, self.plan.parameters)
-
-
-def gradients_of(values: list[Tensor], parameters: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """Each parameter that the values depend on, with the gradient of their sum."""
-    values = [value for value in values if value.requires_grad]
-    parameters = [p for p in parameters if p.requires_grad] if values else []
-    if not parameters:
-        return []
-    # Not backward(), which would start a second round of DDP's or FSDP's gradient reduction.
-    gradients = torch.autograd.grad(values, parameters, allow_unused=True)
-    return [(p, gradient) for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None]
 
 
 def add_gradient(run: Run, targets: Sequence[Tensor], scale: Scalar) -> None:

@@ -1,8 +1,9 @@
 """Which term applies to which of an optimizer's weights. A plan is rebuilt when either side changes."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -85,6 +86,13 @@ class Plan:
                 for site in sites:
                     site.strength = strength
 
+    def alike_sites(self, part: int) -> list[list[Site]]:
+        """A part's direct sites at a strength of 1, by device and dtype."""
+        alike: dict[Hashable, list[Site]] = {}
+        for site in _direct_sites(self.parts[part]):
+            alike.setdefault(_kind(site.tensor), []).append(site)
+        return list(alike.values())
+
     def weights(self) -> list[Tensor]:
         """Every selected weight once."""
         slots = {slot.name: slot for part in self.parts for slot in part.slots}
@@ -94,6 +102,27 @@ class Plan:
 def omega(part: Part) -> Tensor:
     """A part's Ω over this optimizer's weights. Measuring leaves the run as it would have been."""
     return part.gauge.value([slot.site() for slot in part.slots] if part.term.is_by_site else [])
+
+
+def is_indirect(part: Part) -> bool:
+    """Whether it needs autograd, through the whole network or a parametrization."""
+    return not part.term.is_by_site or any(slot.computed for slot in part.slots)
+
+
+@torch.enable_grad()
+def indirect_omega(part: Part, term: Term, strength: float = 1.0) -> Tensor:
+    return strength * term.value([slot.site() for slot in part.slots if slot.computed and term.is_by_site])
+
+
+def gradients_of(values: list[Tensor], parameters: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Each parameter that the values depend on, with the gradient of their sum."""
+    values = [value for value in values if value.requires_grad]
+    parameters = [p for p in parameters if p.requires_grad] if values else []
+    if not parameters:
+        return []
+    # Not backward(), which would start a second round of DDP's or FSDP's gradient reduction.
+    gradients = torch.autograd.grad(values, parameters, allow_unused=True)
+    return [(p, gradient) for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None]
 
 
 def refuse_computed(parts: Iterable[Part], action: str, way_out: str) -> None:

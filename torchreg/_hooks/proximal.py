@@ -31,6 +31,10 @@ class Proximal(Mode):
         super().__init__(optimizer, precondition)
         self._watch = CollapseWatch()
 
+    @property
+    def has_warned(self) -> bool:
+        return self._watch.has_warned
+
     def through_gradient(self, term: Term) -> bool:
         return not _by_prox(term, self.plan)
 

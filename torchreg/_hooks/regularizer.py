@@ -13,8 +13,11 @@ from .._penalties.base import Penalty
 from .._penalties.lowering import check_penalty
 from .._tensors import Scalar, outside_autograd
 from ..schedules import Context, Controller
+from ..schedules._controller import InnerContext, PerTerm
+from .flattening import FlatWatch
 from .handle import Handle
 from .hook import Hook
+from .inside import Inside
 from .modes import Decoupled, Gradient
 from .plan import Plan, omega
 from .proximal import Proximal
@@ -89,6 +92,7 @@ class Regularizer(Hook):
         super().__init__(penalty, model, optimizer, compile)
         self.mode = MODES[mode](self.optimizer, precondition)
         self._schedule, self._factor = schedule, 1.0
+        self._inside, self._watch = Inside(model, self.model, self.mode), FlatWatch(self.model)
         self.start()
         if isinstance(schedule, Controller):
             if any(hook._schedule is schedule for hook in _controlled):
@@ -100,7 +104,19 @@ class Regularizer(Hook):
         self.plan.set_strengths(self.strengths())
         self.dispatcher.add(self)
 
+    def strengths(self) -> list[float]:
+        if not isinstance(self._schedule, PerTerm):
+            return super().strengths()
+        own = zip(self.plan.parts, self._lowering.strengths(), strict=True)
+        return [self._schedule._strength(part.name) if strength else 0.0 for part, strength in own]
+
+    def metrics(self) -> dict[str, float]:
+        return super().metrics() | (self._schedule._metrics() if isinstance(self._schedule, PerTerm) else {})
+
     def factor(self) -> float:
+        if isinstance(self._schedule, PerTerm):
+            self._refresh()
+            return sum(self.strengths()) / (sum(self._lowering.strengths()) or 1)
         if self._schedule is None or isinstance(self._schedule, Controller):
             return self._factor
         return check_number(f"The schedule's factor at step {self.step}", self._schedule(self.step))
@@ -116,6 +132,7 @@ class Regularizer(Hook):
         _controlled.discard(self)
         if attached:
             self.mode.finish()
+            self._watch.finish(self.plan, silent=self.mode.has_warned)
 
     def state_dict(self) -> dict[str, Any]:
         controller = self._schedule.state_dict() if isinstance(self._schedule, Controller) else None
@@ -140,6 +157,7 @@ class Regularizer(Hook):
 
     def _adopt(self, plan: Plan) -> None:
         self.mode.adopt(plan)
+        self._watch.look(plan)
         for other in self.dispatcher.listeners:
             if other is not self and isinstance(other, Regularizer) and other.mode.shrunk & self.mode.shrunk:
                 raise ValueError(
@@ -148,7 +166,8 @@ class Regularizer(Hook):
                 )
 
     def _context(self) -> Context:
-        return Context(
+        return InnerContext(
+            training=self._inside,
             step=self.step,
             strength=self.penalty.strength,
             makes_zeros=self.mode.makes_zeros,
@@ -167,6 +186,9 @@ class Regularizer(Hook):
     def begin_step(self, scaling: Scaling) -> bool:
         if not super().begin_step(scaling):
             return False
+        if isinstance(self._schedule, PerTerm):
+            with outside_autograd():
+                self._schedule._observe(self.step, scaling.gradient_scale)
         self.plan.set_strengths(self.strengths())
         return True
 
@@ -192,6 +214,7 @@ class Regularizer(Hook):
 
     def end_step(self, scaling: Scaling) -> None:
         super().end_step(scaling)
+        self._watch.after_step(self.plan, silent=self.mode.has_warned)
         if isinstance(self._schedule, Controller) and scaling.taken and self.penalty.strength:
             self._factor = check_number("The controller's factor", self._schedule.update(self._context()))
 

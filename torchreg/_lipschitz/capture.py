@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .._model.running import example_input, run_example, twin
+from .._model.running import example_input, run_example
+from .._model.twin import twin
 
 UserRule = Callable[[Any, tuple[int, ...]], float | Tensor]
 

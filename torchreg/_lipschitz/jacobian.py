@@ -9,7 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._linalg.operators import fixed_block
 from .._linalg.singular import singular_values
-from .._model.running import runnable, twin
+from .._model.running import runnable
+from .._model.twin import twin
 from .._tensors import full_precision, widen
 
 _BATCH = 32

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .layouts import CONVOLUTIONS
-from .running import run_example, twin
+from .running import run_example
+from .twin import twin
 
 
 class Call(NamedTuple):

@@ -22,19 +22,6 @@ def runnable(model: object, purpose: str) -> nn.Module:
     return module
 
 
-def twin(module: nn.Module) -> nn.Module:
-    """An eval-mode copy that shares the parameters, and whose buffers and attributes can be overwritten."""
-    copies: dict[nn.Module, nn.Module] = {}
-    for original in module.modules():
-        copy = copies[original] = object.__new__(type(original))
-        vars(copy).update({k: v.copy() if isinstance(v, dict) else v for k, v in vars(original).items()})
-        vars(copy).update(training=False, _compiled_call_impl=None)
-        copy._buffers.update({name: buffer.clone() for name, buffer in original.named_buffers(recurse=False)})
-    for copy in copies.values():
-        copy._modules.update({k: copies[unwrap(m)] for k, m in copy._modules.items() if m is not None})
-    return copies[module]
-
-
 def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
     like = next((p for p in (*model.parameters(), *model.buffers()) if p.is_floating_point()), torch.empty(0))
     return torch.zeros(1, *shape, dtype=like.dtype, device=like.device)
@@ -46,7 +33,7 @@ def run_example(model: nn.Module, shape: tuple[int, ...]) -> None:
     try:
         with torch.no_grad(), torch.random.fork_rng(devices, device_type=example.device.type):
             model(example)
-    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
         raise ValueError(
             f"The model does not run on a float input of input_shape={shape}, which is one example's shape "
             f"without the batch axis: {error}"

@@ -17,6 +17,10 @@ _NORM_LAYERS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _NORM_NAME = re.compile(r"Norm(\d[dD])?$")
 
 
+def is_normalisation(layer: nn.Module) -> bool:
+    return isinstance(layer, _NORM_LAYERS) or _NORM_NAME.search(type(layer).__name__) is not None
+
+
 @dataclass(slots=True)
 class Slot:
     """A place in the model that holds a weight, or computes one from `parameters`."""
@@ -35,7 +39,7 @@ class Slot:
     def kind(self) -> str | None:
         """The option that opts this tensor in, or None for an ordinary weight."""
         layer = self.owners[-1]
-        if isinstance(layer, _NORM_LAYERS) or _NORM_NAME.search(type(layer).__name__):
+        if is_normalisation(layer):
             return "norms"
         if "bias" in self.attribute:
             return "biases"

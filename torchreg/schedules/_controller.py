@@ -1,9 +1,16 @@
 """Schedules that react to training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.optim import Optimizer
+
+from .._model.wrappers import Resolved
+from .._tensors import Scalar
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,3 +76,47 @@ class Controller(ABC):
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues from a `state_dict()`. Called after `start`."""
+
+
+class Training(Protocol):
+    """What a hook shows the built-in controllers, beyond a `Context`."""
+
+    @property
+    def model(self) -> Resolved: ...
+
+    @property
+    def optimizer(self) -> Optimizer: ...
+
+    @property
+    def is_decoupled(self) -> bool: ...
+
+    @property
+    def replicas(self) -> ProcessGroup | None:
+        """The ranks that hold a copy of the model, where a wrapper says so."""
+
+    def term_names(self) -> list[str]: ...
+
+    def penalised(self) -> list[Tensor]:
+        """Every parameter that some term can move."""
+
+    def omega_gradients(self, term: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Some parameters at a time, with a term's ∇Ω for them. It leaves the run as it would have been."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InnerContext(Context):
+    training: Training
+
+
+class PerTerm(Controller):
+    """Sets each term's λ itself. The factor that it returns is not used."""
+
+    @abstractmethod
+    def _observe(self, step: int, gradient_scale: Scalar) -> None:
+        """Called when the data's gradients are ready, before any penalty acts."""
+
+    @abstractmethod
+    def _strength(self, term: str) -> float: ...
+
+    @abstractmethod
+    def _metrics(self) -> dict[str, float]: ...

@@ -8,13 +8,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch.optim import Optimizer
 
-from ._checks import check_count, check_state
-from ._hooks import constraint, regularizer
-from ._hooks.handle import Handle
-from ._hooks.hook import NoWeightsHeld
-from ._model.wrappers import refuse_sharding
-from ._penalties.base import Penalty
-from .schedules import Controller
+from .._checks import check_count, check_state
+from .._hooks import constraint, regularizer
+from .._hooks.handle import Handle
+from .._hooks.hook import NoWeightsHeld
+from .._model.wrappers import refuse_sharding
+from .._penalties.base import Penalty
+from ..schedules import Auto, Controller
+from ._auto import completed
 
 __all__ = ["Constrain", "Regularize"]
 
@@ -139,7 +140,8 @@ class Regularize(_Hook):
     Args:
         penalty: What to add to the loss.
         mode: "gradient", "decoupled" or "proximal", as in `attach`.
-        schedule: Multiplies the strength. Each optimizer gets its own copy of a controller.
+        schedule: Multiplies the strength. Each optimizer gets its own copy of a controller. `Auto()` takes
+            the first validation loader and the loss of `training_step`.
         precondition: As in `attach`.
         compile: As in `attach`.
         optimizer_index: The one optimizer to act on. By default, all that hold a selected weight.
@@ -168,6 +170,8 @@ class Regularize(_Hook):
 
     def _attach(self, model: LightningModule, optimizer: Optimizer) -> Handle:
         schedule = copy.deepcopy(self.schedule) if isinstance(self.schedule, Controller) else self.schedule
+        if isinstance(schedule, Auto):
+            schedule = completed(schedule, model, optimizer)
         return regularizer.attach(
             self.penalty,
             model,

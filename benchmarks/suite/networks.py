@@ -1,0 +1,49 @@
+"""The suite's models."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from .data import ALPHABET, CONTEXT
+
+
+def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Module:
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())]
+    return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def batchnorm_cnn() -> nn.Module:
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+
+    return nn.Sequential(*block(1, 16), *block(16, 32), mlp(32 * 3 * 3, 128, 10))
+
+
+class CharacterModel(nn.Module):
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        self.characters, self.positions = nn.Embedding(ALPHABET, width), nn.Embedding(CONTEXT, width)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 2 * width, dropout=0.0, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, ALPHABET))
+
+    def forward(self, codes: Tensor) -> Tensor:
+        hidden = self.characters(codes) + self.positions.weight
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, codes.device)
+        for block in self.blocks:
+            hidden = block(hidden, mask, is_causal=True)
+        return self.head(hidden).transpose(1, 2)
+
+
+def pretrained() -> nn.Module:
+    """The first two stages of timm's ResNet-18, trained on ImageNet, under a new head."""
+    import timm
+
+    with torch.random.fork_rng([]):
+        resnet = timm.create_model("resnet18.a1_in1k", pretrained=True, in_chans=1)
+    stages = list(resnet.children())[:6]
+    return nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))

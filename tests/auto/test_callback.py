@@ -1,0 +1,116 @@
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch import LightningDataModule, LightningModule
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.auto.ridge import TRAIN, VAL, attached, loss, network
+from tests.lightning_support import trainer
+from tests.support import assert_same_weights
+from torchreg import L2
+from torchreg.lightning import Regularize
+from torchreg.schedules import Auto
+
+TRAINING, VALIDATION = DataLoader(TensorDataset(*TRAIN), 24), DataLoader(TensorDataset(*VAL), 100)
+
+
+class Task(LightningModule):
+    def __init__(self, lr=0.01):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net, self.error, self.outputs = network(), torchmetrics.MeanAbsoluteError(), []
+
+    def training_step(self, batch, index):
+        self.outputs.append(index * self.hparams.lr)
+        self.error(outputs := self.net(batch[0]), batch[1])
+        value = torch.nn.functional.mse_loss(outputs, batch[1])
+        self.log_dict({"loss": value, "error": self.error}, on_epoch=True)
+        return {"loss": value}
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.hparams.lr)
+
+
+def auto(**options):
+    return Regularize(L2(), mode="decoupled", schedule=Auto(**options))
+
+
+def test_with_no_arguments_it_equals_the_plain_loop():
+    task, callback = Task(), auto()
+    task.net[2].p = 0.0
+    (fitter := trainer(callback, max_steps=20, log_every_n_steps=1)).fit(task, TRAINING, VALIDATION)
+    model = network()
+    model[2].p = 0.0
+    handle = attached(
+        model, optimizer := torch.optim.Adam(model.parameters(), 0.01), None, "decoupled", VALIDATION
+    )
+    for batch in list(TRAINING) * 10:
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
+    assert_same_weights(task, model, 0)
+    assert fitter.logged_metrics["penalty/L2/strength"] == pytest.approx(handle.strength)
+    assert fitter.logged_metrics["penalty/L2/pull"] > 0
+
+
+def test_probes_leave_logs_and_metrics_alone():
+    ends = []
+    for callbacks in ([], [auto(every=1)]):
+        (fitter := trainer(*callbacks)).fit(task := Task(lr=0.0), TRAINING, VALIDATION)
+        logged = {key: value for key, value in fitter.callback_metrics.items() if "penalty" not in key}
+        ends.append([logged, task.outputs, task.state_dict(), torch.rand(())])
+    torch.testing.assert_close(*ends, atol=0, rtol=0)
+
+
+def test_batches_pass_the_transfer_hooks_and_the_precision():
+    class Data(LightningDataModule):
+        def train_dataloader(self):
+            return TRAINING
+
+        def val_dataloader(self):
+            return [VALIDATION, TRAINING]
+
+        def on_before_batch_transfer(self, batch, index):
+            seen.add((len(batch[0]), batch[0].dtype, self.trainer.training))
+            return batch
+
+    seen = set()
+    trainer(auto(), precision="64-true").fit(Task(), datamodule=Data())
+    assert seen == {(24, torch.float64, True), (100, torch.float64, False)}
+
+
+def test_resume_is_bit_exact(tmp_path):
+    def fitted(epochs, **options):
+        (task := Task()).net[2].p = 0.0
+        (fitter := trainer(auto(every=3), max_steps=-1, max_epochs=epochs)).fit(
+            task, TRAINING, VALIDATION, **options
+        )
+        return fitter
+
+    fitted(5).save_checkpoint(tmp_path / "last.ckpt")
+    assert_same_weights(fitted(12).model, fitted(12, ckpt_path=tmp_path / "last.ckpt").model, 0)
+
+
+class Manual(Task):
+    def __init__(self, lr=0.01):
+        super().__init__(lr)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(loss(self.net, batch))
+        self.optimizers().step()
+
+
+def test_manual_optimisation_asks_for_a_loss():
+    with pytest.raises(ValueError, match=r"Auto\(loss="):
+        trainer(auto()).fit(Manual(), TRAINING, VALIDATION)
+    trainer(callback := auto(loss=lambda module, batch: loss(module.net, batch))).fit(
+        Manual(), TRAINING, VALIDATION
+    )
+    assert callback.handles[0].strength > 0
+
+
+def test_missing_validation_data_is_named():
+    with pytest.raises(ValueError, match="Auto needs validation data"):
+        trainer(auto()).fit(Task(), TRAINING)
