@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-MODULES = ("torchreg", "torchreg.schedules", "torchreg.lightning")
+MODULES = ("torchreg", "torchreg.schedules", "torchreg.lightning", "torchreg_experiments")
 PAGE = Path(__file__).with_name("api.md")
 
 _INTRODUCTION = """# Reference

@@ -1,1 +1,5 @@
-"""The `torchreg` command. Only its flags and output files are public."""
+"""The `torchreg` command. Only its flags, its output files and `compare` are public."""
+
+from .api import Comparison, compare
+
+__all__ = ["Comparison", "compare"]

@@ -14,6 +14,7 @@ from torch import nn
 
 import torchreg
 from torchreg.lightning import Constrain, Regularize
+from torchreg.schedules import Controller
 
 from .errors import UserError
 from .settings import Parser, unknown_key
@@ -22,7 +23,7 @@ _KEYS = {
     Regularize: ("penalty", "mode", "schedule", "precondition", "compile"),
     Constrain: ("penalty", "bound", "per"),
 }
-_RESERVED = ("tuning", "results.json", "curves.png", "tuning.png")
+_RESERVED = ("tuning", "results.json", "curves.png", "tuning.png", "strengths.png")
 # The middle of the first five strengths that --tune tries, two decades in all.
 _TYPICAL: dict[type, float] = {
     torchreg.L1: 1e-3,
@@ -35,7 +36,11 @@ _TYPICAL: dict[type, float] = {
     torchreg.Orthogonal: 1e-2,
     torchreg.L2SP: 3.2e-3,
 }
-_FIND_THEIR_OWN_STRENGTH = (torchreg.schedules.Budget, torchreg.schedules.TargetSparsity)
+_FIND_THEIR_OWN_STRENGTH = (
+    torchreg.schedules.Auto,
+    torchreg.schedules.Budget,
+    torchreg.schedules.TargetSparsity,
+)
 
 Spec = dict[str, Any]
 
@@ -103,6 +108,20 @@ class Arm:
         return any("input_shape" in _required(part["class_path"]) for part in _classes(self.spec))
 
     @property
+    def is_auto(self) -> bool:
+        return issubclass(self._class_of("schedule"), torchreg.schedules.Auto)
+
+    @property
+    def is_weight_decay(self) -> bool:
+        return self._class_of("penalty") is torchreg.L2 and self.spec.get("mode") == "decoupled"
+
+    def with_auto(self, input_shape: tuple[int, ...]) -> "Arm":
+        """A constraint has no strength to find, and another controller has a goal of its own."""
+        if not self.spec or "bound" in self.spec or issubclass(self._class_of("schedule"), Controller):
+            return self
+        return Arm.parse(self.name, self.spec | {"schedule": "Auto"}, input_shape)
+
+    @property
     def strength(self) -> float:
         return self.spec["penalty"].get("init_args", {}).get("strength", 1.0) if self.spec else 0.0
 
@@ -120,6 +139,8 @@ class Arm:
 
     @property
     def first_guess(self) -> float:
+        if self.is_weight_decay and self.spec["penalty"]["init_args"]["biases"]:
+            return 1.0  # it is not divided by Adam's small gradients
         if self.knob == "strength":
             return _TYPICAL.get(self._class_of("penalty"), self.strength or 1e-3)
         return (self.spec | self.spec["penalty"]["init_args"]).get(str(self.knob), 1.0)
@@ -144,10 +165,15 @@ class Arm:
             "torchreg.schedules"
         }
         modules |= {"torchreg"} | ({"torch"} if '"torch.nn.' in json.dumps(self.spec) else set())
+        needs = (
+            options.replace("Auto(", "Auto(val_loader, loss, ").replace(", )", ")")
+            if self.is_auto
+            else options
+        )
         return [
             f"import {', '.join(sorted(modules))}",
             f"penalty = {_code(self.spec['penalty'])}",
-            f"torchreg.{'constrain' if kind is Constrain else 'attach'}(penalty, model, optimizer{options})",
+            f"torchreg.{'constrain' if kind is Constrain else 'attach'}(penalty, model, optimizer{needs})",
             f"# In Lightning, use the callback torchreg.lightning.{kind.__name__}(penalty{options})",
         ]
 

@@ -27,11 +27,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         # These import torch, so they wait until the flags are known to be good.
         if options.command == "compare":
-            chosen = settings.parse(rest)
+            chosen, keys = settings.parse_with_keys(rest)
             _quieten_frameworks()
-            from .compare import compare
+            from .comparison import run_comparison
 
-            compare(chosen)
+            run_comparison(chosen, keys)
         else:
             parser.parse_args(argv)
             _quieten_frameworks()
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             run_study(options.name, options.out)
     except (UserError, OSError) as error:
-        print(f"torchreg: {error}", file=sys.stderr)
+        print(f"torchreg: {' '.join(str(error).split())}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         way_on = " The same command continues from the finished runs." if options.command == "compare" else ""

@@ -3,6 +3,7 @@
 import math
 import os
 import statistics
+import uuid
 import warnings
 from functools import partial
 from pathlib import Path
@@ -11,39 +12,51 @@ from typing import Any
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from torch.nn.parameter import is_lazy
 
 from . import plots, preflight, report, tuning
+from .api import Comparison
 from .arms import Arm
-from .data import load_source
+from .data.loaders import Loaders
 from .data.splits import Problem
 from .importing import search_current_folder
+from .models import has_own_steps
+from .problems import make_problem
+from .records import Run
 from .settings import Settings
-from .store import Store
-from .training import Run, train
+from .store import Store, default_folder, stored_arms
+from .training import train
+from .verdict import Score, ranking
 
 _TINY = 5e6  # inputs × parameters; below this, waking a second thread costs more than it saves
 
 
-def compare(settings: Settings) -> None:
+def run_comparison(
+    settings: Settings, keys: set[str], model: Any = None, data: Any = None, prints: bool = True
+) -> Comparison:
+    """`keys` are the settings that the user gave. `model` and `data` are objects from Python."""
     # Under DDP, Lightning starts this same command again for each further rank.
     first_rank = all(
         os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
     )
     console = Console(quiet=not first_rank, markup=False, highlight=False, emoji=False, soft_wrap=True)
     search_current_folder()
-    problem = Problem(load_source(settings), settings)
+    problem = make_problem(settings, keys, model, data)
     options = preflight.trainer_options(problem)
-    model = preflight.checked_model(problem)
-    if math.prod(problem.input_shape) * sum(p.numel() for p in model.parameters()) < _TINY:
+    sample = preflight.checked_model(problem)
+    if (
+        math.prod(problem.input_shape or (64,))
+        * sum(p.numel() for p in sample.parameters() if not is_lazy(p))
+        < _TINY
+    ):
         torch.set_num_threads(1)
-    arms, notes = preflight.checked_arms(problem)
-    config = settings.identity() | {
-        "arms": {arm.name: arm.spec for arm in arms},
-        "task": problem.task,
-        "batch_size": problem.batch_size,
-    }
-    examples = problem.sizes() | {"fingerprint": problem.source.fingerprint}
-    store = Store(settings.out, config, examples, writes=first_rank)
+    arms, notes = preflight.checked_arms(problem, options, has_own_steps(sample))
+    if has_own_steps(sample):
+        notes.insert(0, f"{settings.model} is trained by its own steps, loss and optimizers.")
+    if settings.monitor:
+        notes.append(f"Runs are judged by the {settings.monitor_mode}imum of {settings.monitor}.")
+    is_named = model is None and data is None
+    arms, store = _open_store(problem, arms, has_own_steps(sample), is_named, writes=first_rank)
     columns = (
         TextColumn("{task.description:<32}", markup=False),
         BarColumn(),
@@ -52,21 +65,58 @@ def compare(settings: Settings) -> None:
         TimeElapsedColumn(),
     )
     with store.opened():
-        for line in filter(None, [report.describe(store.results), problem.source.note, *notes]):
+        for line in filter(None, [report.describe(store.results), problem.note, *notes]):
             console.print(line)
         if done := len(store.results["runs"]) + len(store.results["trials"]):
             console.print(f"{store.folder} has {done} finished runs, which are kept.")
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
             arms = _Runner(problem, options, store, progress).run_all(arms)
         if first_rank:
-            plots.curves(store.results).savefig(store.folder / "curves.png")
-            if store.results["trials"]:
-                plots.tuning(store.results).savefig(store.folder / "tuning.png")
-    report.print_results(console, store.results, store.folder, arms)
+            _draw(store, arms)
+    ranked, text = ranking(store.results, arms), report.text(store.results, store.folder, arms)
+    if prints:
+        console.print(text)
+    return Comparison(
+        store.results["runs"], ranked[0].arm.name if ranked else None, store.folder, text.lstrip()
+    )
+
+
+def _open_store(
+    problem: Problem | Loaders, arms: list[Arm], own_steps: bool, is_named: bool, writes: bool
+) -> tuple[list[Arm], Store]:
+    """A folder from before weight decay was a default arm goes on without that arm."""
+    settings = problem.settings
+    examples = problem.sizes() | {"fingerprint": problem.fingerprint}
+
+    def located(chosen: list[Arm]) -> tuple[Path, dict[str, Any]]:
+        specs = {arm.name: arm.spec for arm in chosen}
+        task = None if own_steps else problem.task
+        config = settings.identity() | {"arms": specs, "task": task, "batch_size": problem.batch_size}
+        if settings.out:
+            return Path(settings.out).expanduser(), config
+        # Objects have no name that would change with their content.
+        return default_folder(config, examples) if is_named else Path(
+            "runs", f"compare-{uuid.uuid4().hex[:8]}"
+        ), config
+
+    older = [arm for arm in arms if not arm.is_weight_decay]
+    if settings.has_default_arms and stored_arms(located(older)[0]) == [arm.name for arm in older]:
+        arms = older
+    return arms, Store(*located(arms), examples, writes=writes)
+
+
+def _draw(store: Store, arms: list[Arm]) -> None:
+    plots.curves(store.results).savefig(store.folder / "curves.png")
+    if store.results["trials"]:
+        plots.tuning(store.results, arms).savefig(store.folder / "tuning.png")
+    if any("auto" in run for run in store.results["runs"]):
+        plots.strengths(store.results).savefig(store.folder / "strengths.png")
 
 
 class _Runner:
-    def __init__(self, problem: Problem, options: dict[str, Any], store: Store, progress: Progress) -> None:
+    def __init__(
+        self, problem: Problem | Loaders, options: dict[str, Any], store: Store, progress: Progress
+    ) -> None:
         self.problem, self.options, self.store, self.progress = problem, options, store, progress
         self.settings = problem.settings
         self.task = progress.add_task("")
@@ -97,20 +147,20 @@ class _Runner:
         return arm.tuned(value)
 
     def _validation_loss(self, arm: Arm, value: float) -> float:
-        losses = []
+        losses, score = [], Score.of(self.store.results["config"])
+        key = f"val_{score.kind}"
         for seed in self.settings.tune_seeds:
             keys: dict[str, Any] = {"arm": arm.name, "value": value, "seed": seed}
             trial = self.store.find("trials", **keys)
             if trial is None:
                 with warnings.catch_warnings():
-                    warnings.filterwarnings(
-                        "ignore", "The proximal step has zeroed"
-                    )  # too strong is part of the search
+                    # Too strong is part of the search.
+                    warnings.filterwarnings("ignore", ".*has (zeroed|flattened)")
                     run = self._train(
                         arm.tuned(value), seed, f"{arm.name}, {arm.knob} {value:g}, seed {seed}", None
                     )
-                trial = self.store.add("trials", keys | {"val_loss": run["val_loss"]})
-            losses.append(math.inf if trial["val_loss"] is None else trial["val_loss"])
+                trial = self.store.add("trials", keys | {"val_loss": run["val_loss"], key: run[key]})
+            losses.append(math.inf if trial[key] is None else score.sign * trial[key])
             self.done += 1
         return statistics.fmean(losses)
 

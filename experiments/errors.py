@@ -1,2 +1,2 @@
-class UserError(Exception):
-    """A problem that the user can fix. It is printed without a traceback."""
+class UserError(ValueError):
+    """A problem that the user can fix. The command prints it as one line."""

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
+
+from .errors import UserError
 
 QUIET: dict[str, Any] = {
     "accelerator": "cpu",
@@ -43,6 +46,8 @@ def fit(trainer: Trainer, module: LightningModule, **data: Any) -> None:
         if trainer.interrupted:  # Lightning turns Ctrl-C into a silent exit
             raise KeyboardInterrupt from None
         raise
+    except MisconfigurationException as error:
+        raise UserError(f"Lightning refuses this set-up: {error}") from None
 
 
 def log_histograms(logger: TensorBoardLogger, model: nn.Module, epoch: int) -> None:

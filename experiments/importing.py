@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,20 @@ def search_current_folder() -> None:
         sys.path.insert(0, str(Path.cwd()))
 
 
-def build(path: str, arguments: dict[str, Any], offered: dict[str, Any], choices: str) -> Any:
-    """Calls `module.Name` or `module:Name`, also with those `offered` arguments that it asks for."""
+def resolve(path: str, choices: str) -> Callable[..., Any]:
+    """`module.Name` or `module:Name`."""
     search_current_folder()
     try:
         factory = pkgutil.resolve_name(path.replace(".py:", ":"))
-        signature = inspect.signature(factory)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        inspect.signature(factory)
+    except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
         raise UserError(f"Cannot use {path!r}: {error}. Give {choices}.") from None
+    return factory
+
+
+def build(path: str, factory: Callable[..., Any], arguments: dict[str, Any], offered: dict[str, Any]) -> Any:
+    """Calls the factory, also with those `offered` arguments that it asks for."""
+    signature = inspect.signature(factory)
     arguments = {key: value for key, value in offered.items() if key in signature.parameters} | arguments
     try:
         signature.bind(**arguments)
@@ -32,5 +39,5 @@ def build(path: str, arguments: dict[str, Any], offered: dict[str, Any], choices
         ) from None
     try:
         return factory(**arguments)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except Exception as error:
         raise UserError(f"{path} failed with the arguments {arguments}: {error}") from None

@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from .arms import Arm
 from .report import describe
+from .verdict import Score, ranking, verdict
 
+_LOSSES = {"regression": "mean squared error", "classification": "cross-entropy", None: "loss"}
 TRAIN, TEST = "tab:blue", "tab:orange"
 
 
@@ -38,7 +41,7 @@ def curves(results: dict[str, Any]) -> Figure:
         runs = [run["history"] for run in finished if run["arm"] == arm]
         axis.set(xlabel="epoch", title=f"{arm}: diverged")
         if axis.get_subplotspec().is_first_col():
-            axis.set_ylabel("mean squared error" if config["task"] == "regression" else "cross-entropy")
+            axis.set_ylabel(_LOSSES[config["task"]])
         if not runs:
             continue
         epochs = np.arange(1, min(len(run["loss/test"]) for run in runs) + 1)
@@ -53,27 +56,60 @@ def curves(results: dict[str, Any]) -> Figure:
         axis.set_title(f"{arm}: test loss {losses[:, -1].mean():.3g}")
     drawn = [axis for axis in axes if axis.lines]
     if drawn:
-        drawn[0].set_ylim(bottom=0)
+        drawn[0].set_ylim(bottom=min(0, drawn[0].dataLim.ymin))
         drawn[0].legend(frameon=False)
     return figure
 
 
-def tuning(results: dict[str, Any]) -> Figure:
-    figure, axes = panels(len(results["tuned"]), 3)
-    figure.suptitle("Validation loss at the last epoch; the dotted line marks the choice", fontsize=11)
+def tuning(results: dict[str, Any], arms: list[Arm]) -> Figure:
+    score, ranked = Score.of(results["config"]), ranking(results, arms)
+    figure, axes = panels(len(results["tuned"]), 3, (3.6, 3.0), sharey=True)
+    figure.suptitle("\n".join(verdict(ranked, score)), parse_math=False, fontsize=11)
+    reported = {candidate.arm.name: candidate.mean for candidate in ranked}
+    shown = list(reported.values())
     for axis, (arm, chosen) in zip(axes, results["tuned"].items(), strict=True):
-        losses = defaultdict(list)
+        scores = defaultdict(list)
         for trial in results["trials"]:
             if trial["arm"] == arm:
-                losses[trial["value"]].append(math.nan if trial["val_loss"] is None else trial["val_loss"])
-        values = sorted(losses)
-        axis.plot(values, [np.mean(losses[value]) for value in values], "o-", color=TRAIN)
-        axis.axvline(chosen["value"], color="grey", linestyle=":")
+                scores[trial["value"]].append(trial[f"val_{score.kind}"])
+        values = sorted(scores)
+        means = [np.array(scores[value], dtype=float).mean() for value in values]
+        shown += means
+        axis.plot(values, means, "o-", color=TRAIN, label="the search, on its own seeds")
+        if arm in reported:
+            axis.plot(chosen["value"], reported[arm], "*", color=TEST, markersize=14, label="as ranked")
+        for baseline in (candidate for candidate in ranked if candidate.is_baseline):
+            axis.axhline(
+                baseline.mean,
+                color="grey",
+                linestyle="--" if baseline.arm.spec else ":",
+                label=baseline.label,
+            )
         label = "λ" if chosen["knob"] == "strength" else chosen["knob"]
-        axis.set(
-            xscale="log",
-            xlabel=label,
-            ylabel="validation loss",
-            title=f"{arm}: {label} = {chosen['value']:g}",
-        )
+        axis.set(xscale="log", xlabel=label, title=f"{arm}: {label} = {chosen['value']:g}")
+        if axis.get_subplotspec().is_first_col():
+            axis.set_ylabel(score.label, parse_math=False)
+    finite = [value for value in shown if math.isfinite(value)]
+    if (
+        score.sign > 0 and finite and 0 < 3 * min(finite) < max(finite)
+    ):  # one wild trial must not squash the rest
+        axes[0].set_ylim(0.9 * min(finite), max(3 * min(finite), 1.1 * max(reported.values(), default=0)))
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def strengths(results: dict[str, Any]) -> Figure:
+    runs = [run for run in results["runs"] if "auto" in run]
+    arms = list(dict.fromkeys(run["arm"] for run in runs))
+    figure, axes = panels(len(arms), 3, sharex=True)
+    figure.suptitle("The λ that Auto found, with a line for each seed", fontsize=11)
+    for axis, arm in zip(axes, arms, strict=True):
+        for position, run in enumerate(run for run in runs if run["arm"] == arm):
+            for colour, (term, values) in enumerate(run["auto"]["strengths"].items()):
+                positive = [value or math.nan for value in values]
+                axis.plot(
+                    run["auto"]["steps"], positive, color=f"C{colour}", label=None if position else term
+                )
+        axis.set(yscale="log", xlabel="optimizer step", ylabel="λ", title=arm)
+        axis.legend(frameon=False)
     return figure

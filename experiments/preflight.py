@@ -11,39 +11,70 @@ import torchreg
 from torchreg.lightning import Constrain
 
 from .arms import Arm
+from .data.loaders import Loaders
 from .data.splits import Problem
 from .errors import UserError
 from .events import QUIET
-from .settings import Parser, read_default_arms
-from .training import make_optimizer, ready_model
+from .learner import MONITORS, make_optimizer
+from .models import check_size, has_own_steps
+from .settings import Parser
+from .training import ready_model, train
 
 _OURS = {"logger", "callbacks", "use_distributed_sampler", "fast_dev_run", "barebones", "overfit_batches"}
+_POSITIVE = (
+    "accumulate_grad_batches",
+    "check_val_every_n_epoch",
+    "limit_train_batches",
+    "val_check_interval",
+)
 
 
-def trainer_options(problem: Problem) -> dict[str, Any]:
+def trainer_options(problem: Problem | Loaders) -> dict[str, Any]:
     given = problem.settings.trainer
     for key in _OURS & given.keys():
         raise UserError(f"compare sets the Trainer's {key} itself. Leave out trainer.{key}.")
+    for key in (*_POSITIVE, "max_steps"):
+        if (
+            isinstance(given.get(key), int | float)
+            and given[key] <= 0
+            and (key, given[key]) != ("max_steps", -1)
+        ):
+            raise UserError(f"trainer.{key} is {given[key]}. Give a positive number.")
     parser = Parser(exit_on_error=False)
     parser.add_class_arguments(Trainer)
     try:
         built = parser.instantiate(parser.parse_object(given))
         options = {key: built[key] for key in given}
         trainer = Trainer(logger=False, **QUIET | options)
-    except (UserError, MisconfigurationException, ValueError, ImportError, RuntimeError) as error:
+    except (
+        UserError,
+        MisconfigurationException,
+        ValueError,
+        ImportError,
+        RuntimeError,
+        TypeError,
+        KeyError,
+    ) as error:
         raise UserError(f"In the trainer options: {error}") from None
     strategy = trainer.strategy
     launches_scripts = isinstance(strategy, DDPStrategy) and strategy._start_method == "popen"
     if not (isinstance(strategy, SingleDeviceStrategy) or launches_scripts):
         raise UserError("compare runs on one device, or on several with --trainer.strategy=ddp.")
-    if min(problem.batch_size, problem.train_size) < trainer.world_size:
+    if isinstance(problem, Problem) and min(problem.batch_size, problem.train_size) < trainer.world_size:
         raise UserError(f"A batch cannot be shared among {trainer.world_size} devices. Raise --batch-size.")
     return options
 
 
-def checked_model(problem: Problem) -> torch.nn.Module:
-    model, (inputs, targets) = ready_model(problem, 0).eval(), problem.example
-    name = problem.settings.model
+def checked_model(problem: Problem | Loaders) -> torch.nn.Module:
+    if isinstance(problem, Problem):
+        check_size(problem)
+    model, name, monitor = ready_model(problem, 0).eval(), problem.settings.model, problem.settings.monitor
+    if isinstance(problem, Loaders) or has_own_steps(model):
+        return model
+    inputs, targets = problem.example
+    known = [key for key, kind in MONITORS.items() if kind == "loss" or problem.task == "classification"]
+    if monitor and monitor not in known:
+        raise UserError(f"This {problem.task} has no metric {monitor!r}. Use one of: {', '.join(known)}.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError(f"{name} has no parameters to train.")
     try:
@@ -67,24 +98,41 @@ def checked_model(problem: Problem) -> torch.nn.Module:
     return model
 
 
-def checked_arms(problem: Problem) -> tuple[list[Arm], list[str]]:
+def checked_arms(
+    problem: Problem | Loaders, options: dict[str, Any], own_steps: bool
+) -> tuple[list[Arm], list[str]]:
     """The arms that can run, and a note for each default one that does not suit this model."""
-    arms, notes = [], []
-    written = problem.settings.arms
-    optional = written == read_default_arms() and not problem.settings.only
-    if len({str(name).casefold() for name in written}) < len(written):
+    arms, notes, settings = [], [], problem.settings
+    if len({str(name).casefold() for name in settings.arms}) < len(settings.arms):
         raise UserError("Two arm names differ only in case, so they could share a folder. Rename one.")
-    for name, spec in written.items():
-        arm = Arm.parse(name, spec, problem.input_shape)
+    if own_steps:
+        _try_a_step(Arm("none", {}), problem, options)
+    input_shape = problem.input_shape or (1,)
+    for name, spec in settings.arms.items():
+        arm = Arm.parse(name, spec, input_shape)
+        arm = arm.with_auto(input_shape) if settings.auto else arm
         try:
-            _try_attaching(arm, problem)
+            if own_steps and arm.spec:
+                _try_a_step(arm, problem, options)
+            elif isinstance(problem, Problem) and arm.spec:
+                _try_attaching(arm, problem)
         except (ValueError, TypeError) as error:
-            if not (optional and arm.reads_the_graph):
-                raise UserError(f"In the arm {name!r}: {error}") from None
-            notes.append(f"The {name} arm is left out. {str(error).split('. ')[0]}.")
+            reason = str(error)
+            if arm.reads_the_graph and problem.input_shape is None:
+                reason = "It needs a model of one float tensor. Give it an input_shape if this is one."
+            if not (settings.has_default_arms and (arm.reads_the_graph or own_steps)):
+                raise UserError(f"In the arm {name!r}: {reason}") from None
+            notes.append(f"The {name} arm is left out. {reason.split('. ')[0].rstrip('.')}.")
         else:
             arms.append(arm)
     return arms, notes
+
+
+def _try_a_step(arm: Arm, problem: Problem | Loaders, options: dict[str, Any]) -> None:
+    """Only training shows what a module's own optimizers and batches allow."""
+    alone = {key: value for key, value in options.items() if key not in ("strategy", "num_nodes", "devices")}
+    brief = {"max_epochs": 1, "limit_train_batches": 1, "limit_val_batches": 0, "val_check_interval": None}
+    train(problem, arm, 0, alone | brief, None, lambda: None, measures=not arm.spec)
 
 
 def _try_attaching(arm: Arm, problem: Problem) -> None:
@@ -95,7 +143,7 @@ def _try_attaching(arm: Arm, problem: Problem) -> None:
     elif callback is not None:
         options = {
             "mode": callback.mode,
-            "schedule": callback.schedule,
+            "schedule": None if arm.is_auto else callback.schedule,
             "precondition": callback.precondition,
         }
         torchreg.attach(callback.penalty, model, optimizer, **options)  # type: ignore[arg-type]

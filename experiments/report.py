@@ -1,16 +1,11 @@
 """What a comparison prints."""
 
-import math
 import statistics
 from pathlib import Path
-from typing import Any
-
-from rich.console import Console
 
 from .arms import Arm
 from .events import tensorboard_command
-
-Record = dict[str, Any]
+from .verdict import Candidate, Record, Score, ranking, verdict
 
 
 def describe(results: Record) -> str:
@@ -41,19 +36,37 @@ def _runs(results: Record, arm: str, status: str = "finished") -> list[Record]:
 
 
 def _tables(results: Record, arms: list[Arm]) -> list[str]:
-    last = [["arm", "strength", "train loss", "test loss", "test accuracy %", "zeros %"]]
-    best = [["arm", "epoch", "validation loss", "test loss", "test accuracy %"]]
+    config, score = results["config"], Score.of(results["config"])
+    extras = [("test accuracy %", "test_accuracy", True)] if config["task"] == "classification" else []
+    if config.get("monitor"):
+        extras.append((f"{score.label} on test", "test_monitor", False))
+    headings = [heading for heading, *_ in extras]
+    last = [["arm", "strength", "train loss", "test loss", *headings, "zeros %"]]
+    best = [["arm", "epoch", score.label, "test loss", *headings]]
+
+    def cells(records: list[Record]) -> list[str]:
+        return [_spread(records, key, percent=percent) for _, key, percent in extras]
+
     for arm in arms:
         runs = _runs(results, arm.name)
         stops = [run["best"] for run in runs]
         losses = [_spread(runs, "train_loss"), _spread(runs, "test_loss")] if runs else ["diverged"] * 2
-        shares = [_spread(runs, key, percent=True) for key in ("test_accuracy", "sparsity")]
-        last.append([arm.name, f"{arm.strength:g}", *losses, *shares])
+        strength = (
+            f"auto, {statistics.median(r['strength'] for r in runs):.2g}" if arm.is_auto and runs else ""
+        )
+        last.append(
+            [
+                arm.name,
+                strength or f"{arm.strength:g}",
+                *losses,
+                *cells(runs),
+                _spread(runs, "sparsity", percent=True),
+            ]
+        )
         epoch = f"{statistics.fmean(stop['epoch'] for stop in stops):.0f}" if stops else "–"
-        losses = [_spread(stops, "val_loss"), _spread(stops, "test_loss")]
-        best.append([arm.name, epoch, *losses, _spread(stops, "test_accuracy", percent=True)])
-    if results["config"]["task"] == "regression":
-        last, best = ([row[:4] + row[5:] for row in table] for table in (last, best))
+        best.append(
+            [arm.name, epoch, _spread(stops, f"val_{score.kind}"), _spread(stops, "test_loss"), *cells(stops)]
+        )
     seeds = len(results["config"]["seeds"])
     return [
         f"\nAt the last epoch ({f'mean ± sd over {seeds} seeds' if seeds > 1 else 'one seed'})",
@@ -63,36 +76,27 @@ def _tables(results: Record, arms: list[Arm]) -> list[str]:
     ]
 
 
-def print_results(console: Console, results: Record, folder: Path, arms: list[Arm]) -> None:
-    lines = [*_tables(results, arms), ""]
+def _ranking_table(ranked: list[Candidate], score: Score) -> list[str]:
+    rows = [["arm", score.label, "on test"]]
+    rows += [
+        [c.label, *(_spread(c.records, f"{split}_{score.kind}") for split in ("val", "test"))] for c in ranked
+    ]
+    return ["\nRanked on validation data", *_columns(rows)] if ranked else []
+
+
+def text(results: Record, folder: Path, arms: list[Arm]) -> str:
+    ranked, score = ranking(results, arms), Score.of(results["config"])
+    lines = [*_tables(results, arms), *_ranking_table(ranked, score), ""]
     for arm in arms:
         if seeds := [run["seed"] for run in _runs(results, arm.name, "diverged")]:
             lines.append(f"{arm.name} diverged on seeds {seeds}, which the tables leave out.")
         if tuned := results["tuned"].get(arm.name):
             edge = ", still at the edge of the search" if tuned["at_edge"] else ""
             lines.append(f"{arm.name}: tuned {tuned['knob']} {tuned['value']:g}{edge}")
+    lines += verdict(ranked, score)
     lines += [f"Curves and figures are in {folder}. To explore them:", f"  {tensorboard_command(folder)}"]
-    if results["config"]["tune"]:
-        lines += ["", *_recommendation(results, arms)]
-    console.print("\n".join(lines))
-
-
-def _recommendation(results: Record, arms: list[Arm]) -> list[str]:
-    def validation_loss(arm: Arm, stopped_early: bool = False) -> float:
-        runs = _runs(results, arm.name)
-        if len(runs) < len(results["config"]["seeds"]):
-            return math.inf
-        return statistics.fmean((run["best"] if stopped_early else run)["val_loss"] for run in runs)
-
-    best = min((arm for arm in arms if arm.spec), key=validation_loss, default=None)
-    if best is None or validation_loss(best) == math.inf:
-        return ["# No regularizer finished on every seed, so there is none to recommend."]
-    lines = [
-        f"# {best.name} has the lowest validation loss of the regularizers: {validation_loss(best):.3g}."
-    ]
-    for plain in (arm for arm in arms if not arm.spec):
-        if validation_loss(plain, stopped_early=True) < validation_loss(best):
-            lines.append(
-                f"# Early stopping with no regularizer did better: {validation_loss(plain, True):.3g}."
-            )
-    return lines + best.code()
+    penalised = [candidate for candidate in ranked if candidate.arm.spec]
+    if penalised and (results["config"]["tune"] or results["config"].get("auto")):
+        role = "the recommended arm" if penalised[0] is ranked[0] else "the runner-up to early stopping"
+        lines += ["", f"# The code of {penalised[0].label}, {role}:", *penalised[0].arm.code()]
+    return "\n".join(lines)

@@ -1,19 +1,23 @@
 """A comparison's settings, from presets, a YAML file and flags. No torch is imported, so --help is quick."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
+from .config_file import read_yaml
 from .errors import UserError
 
 TORCHVISION_DATA = {"fashion-mnist": "FashionMNIST", "mnist": "MNIST", "cifar10": "CIFAR10"}
 _PRESETS = Path(__file__).parent / "presets"
-_MOST_CONFIG_BYTES = 1 << 20
+_LIMITS = {"image_size": 2048, "lr": 1e30}
+_MOST_ARMS = 100
+_HIGHER_IS_BETTER = re.compile(r"(?i)^(?!.*(loss|err)).*(acc|auc|auroc|f1|precision|recall|r2|iou|dice)")
+_ADDED_AFTER_FORMAT_1 = ("auto", "target", "monitor", "monitor_mode")
 
 
 def _flag(help: str) -> Any:
@@ -24,11 +28,12 @@ def _flag(help: str) -> Any:
 class Settings:
     out: str | None = _flag("The output folder; by default one under runs/ that is named after the settings.")
     data: str = _flag(
-        "digits, diabetes, fashion-mnist, mnist, cifar10, a folder of images by class, "
+        "digits, diabetes, fashion-mnist, mnist, cifar10, a folder of images by class, a CSV file, "
         "or the import path of a LightningDataModule."
     )
     data_dir: str = _flag("Where torchvision's data sets are read from or downloaded to.")
     data_args: dict[str, Any] = _flag("Arguments of your LightningDataModule, as in --data-args.root=x.")
+    target: str | None = _flag("The column of a CSV file to predict.")
     task: Literal["classification", "regression"] | None = _flag("By default, float targets mean regression.")
     train_size: int | None = _flag(
         "Training examples: 300 for digits, 2000 for torchvision's sets, else all."
@@ -50,11 +55,27 @@ class Settings:
     only: list[str] | None = _flag("Runs just these arms, as in --only=[none,l2].")
     tune: bool = _flag("First searches each arm's strength on validation data.")
     tune_seeds: list[int] = _flag("The seeds of that search.")
+    auto: bool = _flag("Each arm finds its own strength while it trains.")
+    monitor: str | None = _flag(
+        "What runs are judged by: val_accuracy, or a metric that your validation_step logs."
+    )
+    monitor_mode: Literal["min", "max"] | None = _flag(
+        "By default, max for a name such as accuracy, f1 or auc."
+    )
     trainer: dict[str, Any] = _flag("Options of Lightning's Trainer, as in --trainer.accelerator=gpu.")
 
     def identity(self) -> dict[str, Any]:
-        """Everything that decides the results."""
-        return {key: value for key, value in asdict(self).items() if key not in ("out", "data_dir", "only")}
+        """Everything that decides the results. Newer settings count only if set, so old folders match."""
+        unset = [key for key in _ADDED_AFTER_FORMAT_1 if not getattr(self, key)]
+        return {
+            key: value
+            for key, value in asdict(self).items()
+            if key not in ("out", "data_dir", "only", *unset)
+        }
+
+    @property
+    def has_default_arms(self) -> bool:
+        return self.arms == read_default_arms() and not self.only
 
 
 class Parser(ArgumentParser):
@@ -79,24 +100,37 @@ def _parser() -> Parser:
 
 
 def parse(argv: Sequence[str]) -> Settings:
+    return parse_with_keys(argv)[0]
+
+
+def parse_with_keys(argv: Sequence[str], keywords: Mapping[str, Any] = {}) -> tuple[Settings, set[str]]:
+    """Also the settings that the user gave, by flag, config or keyword."""
     parser, arguments = _parser(), [_with_underscores(word) for word in argv]
     config = parser.parse_args(arguments).config
     own = read_yaml(Path(config).expanduser()) if config else {}
-    own = {str(key).replace("-", "_"): value for key, value in own.items()}
-    for key in own.keys() - {item.name for item in fields(Settings)}:
-        raise unknown_key(key, config, [item.name for item in fields(Settings)])
+    own = {str(key).replace("-", "_"): value for key, value in own.items()} | dict(keywords)
+    names, source = [item.name for item in fields(Settings)], config or "the arguments"
+    for key in own.keys() - set(names):
+        raise unknown_key(key, source, names)
+    flagged = {re.split(r"[=.]", word[2:])[0].replace("-", "_") for word in argv if word.startswith("--")}
+    # The parser would read the quoted text '007' as a number, so it does not see these.
+    verbatim = {key: own[key] for key in ("model_args", "data_args") if isinstance(own.get(key), dict)}
+    parsed = {key: value for key, value in own.items() if key not in verbatim}
+    if isinstance(own.get("arms"), dict) and len(own["arms"]) > _MOST_ARMS:
+        raise UserError(f"{source} has more than the limit of {_MOST_ARMS} arms.")
 
     def over(presets: dict[str, Any]) -> Settings:
         try:
-            layers = parser.parse_object(read_yaml(_PRESETS / "compare.yaml") | presets | own)
+            layers = parser.parse_object(read_yaml(_PRESETS / "compare.yaml") | presets | parsed)
         except (UserError, ArgumentError) as error:
-            raise UserError(f"In {config}: {error}") from None
+            raise UserError(f"In {source}: {error}") from None
         values = parser.parse_args(arguments, namespace=layers).as_dict()
-        return Settings(**{item.name: values[item.name] for item in fields(Settings)})
+        values |= {key: base | (values[key] or {}) for key, base in verbatim.items()}
+        return Settings(**{name: values[name] for name in names})
 
     data = over({}).data
     preset = "torchvision" if data in TORCHVISION_DATA else "digits" if data == "digits" else None
-    return _checked(over(read_yaml(_PRESETS / f"{preset}.yaml") if preset else {}))
+    return _checked(over(read_yaml(_PRESETS / f"{preset}.yaml") if preset else {})), flagged | own.keys()
 
 
 def _with_underscores(word: str) -> str:
@@ -109,7 +143,11 @@ def unknown_key(key: object, where: object, known: Sequence[str]) -> UserError:
 
 
 def _checked(settings: Settings) -> Settings:
+    settings.trainer = settings.trainer or {}
+    settings.model_args, settings.data_args = settings.model_args or {}, settings.data_args or {}
     settings.epochs = settings.trainer.pop("max_epochs", settings.epochs)
+    if not isinstance(settings.epochs, int | None):
+        raise UserError(f"max_epochs is {settings.epochs!r}. Give a whole number.")
     for name in ("epochs", "batch_size", "train_size", "val_size", "image_size", "lr"):
         value = getattr(settings, name)
         if (value is None and name in ("epochs", "lr")) or (
@@ -129,6 +167,15 @@ def _checked(settings: Settings) -> Settings:
     ):
         if getattr(settings, name) in (None, [], {}, ""):
             raise UserError(f"{name} is empty. Give it a value, or leave it out for the default.")
+    for name, limit in _LIMITS.items():
+        if (getattr(settings, name) or 0) > limit:
+            raise UserError(f"{name} is {getattr(settings, name):g}, over the limit of {limit:g}.")
+    if settings.only == []:
+        raise UserError("only is empty, so no arm would run. Name some, or leave it out for all.")
+    if settings.monitor_mode and not settings.monitor:
+        raise UserError("monitor_mode needs a monitor. Name a metric with --monitor.")
+    if settings.monitor and not settings.monitor_mode:
+        settings.monitor_mode = "max" if _HIGHER_IS_BETTER.search(settings.monitor) else "min"
     if not 0 <= settings.label_noise <= 1:
         raise UserError(f"label_noise is {settings.label_noise}. Give a share from 0 to 1, such as 0.2.")
     seeds = settings.seeds + (settings.tune_seeds if settings.tune else [])
@@ -142,33 +189,6 @@ def _checked(settings: Settings) -> Settings:
         name: arm for name, arm in settings.arms.items() if not settings.only or name in settings.only
     }
     return settings
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        """Plain YAML keeps the last of two equal keys, which would drop an arm in silence."""
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark
-                )
-        return super().construct_mapping(node, deep)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > _MOST_CONFIG_BYTES:
-            raise UserError(f"{path} is over 1 MB, which is too large for a file of settings.")
-        with path.open("rb") as file:
-            content = yaml.load(file, _Loader)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML in UTF-8: {error}") from None
-    if not isinstance(content, dict | None):
-        raise UserError(f"{path} must hold settings as `key: value` lines.")
-    return content or {}
 
 
 def read_default_arms() -> dict[str, Any]:

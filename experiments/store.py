@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,29 @@ from filelock import FileLock, Timeout
 from .errors import UserError
 
 FORMAT = 1
+_KEYS = {
+    "runs": {
+        "arm",
+        "seed",
+        "status",
+        "strength",
+        "train_loss",
+        "val_loss",
+        "test_loss",
+        "sparsity",
+        "best",
+        "history",
+    },
+    "trials": {"arm", "value", "seed", "val_loss"},
+}
+
+
+def _check_records(results: dict[str, Any]) -> None:
+    for kind, keys in _KEYS.items():
+        if not all(keys <= record.keys() for record in results[kind]):
+            raise KeyError(kind)
+    if not isinstance(results["tuned"], dict):
+        raise KeyError("tuned")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -25,14 +48,27 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     draft.replace(path)
 
 
+def default_folder(config: dict[str, Any], examples: dict[str, Any]) -> Path:
+    plain = json.loads(json.dumps([config, examples]))
+    return Path(
+        "runs", f"compare-{hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:8]}"
+    )
+
+
+def stored_arms(folder: Path) -> list[str]:
+    """The arms of the comparison in a folder, if it has one that can be read."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return list(json.loads((folder / "results.json").read_bytes())["config"]["arms"])
+    return []
+
+
 class Store:
     def __init__(
-        self, out: str | None, config: dict[str, Any], examples: dict[str, Any], *, writes: bool
+        self, folder: Path, config: dict[str, Any], examples: dict[str, Any], *, writes: bool
     ) -> None:
         """Under DDP, each rank keeps the results in memory and only the first one `writes`."""
         self.config, self.examples, self.writes = json.loads(json.dumps(config)), examples, writes
-        digest = hashlib.sha256(json.dumps([self.config, examples], sort_keys=True).encode()).hexdigest()
-        self.folder = Path(out).expanduser() if out else Path("runs", f"compare-{digest[:8]}")
+        self.folder = folder
         self._file = self.folder / "results.json"
         self.results = self._read()
 
@@ -40,7 +76,7 @@ class Store:
         if self.folder.exists() and not self.folder.is_dir():
             raise UserError(f"{self.folder} is a file. Choose a folder with --out.")
         if not self._file.exists():
-            for name in ("curves.png", "tuning.png", *self.config["arms"]):
+            for name in ("curves.png", "tuning.png", "strengths.png", *self.config["arms"]):
                 if (self.folder / name).exists():
                     raise UserError(
                         f"{self.folder / name} exists and is not this comparison's. Choose another --out."
@@ -49,9 +85,13 @@ class Store:
             return identity | {"runs": [], "trials": [], "tuned": {}}
         try:
             results = json.loads(self._file.read_bytes())
-            version, saved, _ = results["format"], dict(results["config"]), results["runs"]
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self._file} is not a comparison's results. Choose another --out.") from None
+            version, saved = results["format"], dict(results["config"])
+            if version == FORMAT:
+                _check_records(results)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise UserError(
+                f"{self._file} is cut off, or is not a comparison's results. Choose another --out."
+            ) from None
         if version != FORMAT:
             raise UserError(f"{self._file} has format {version}. Upgrade torchreg, or choose another --out.")
         saved["examples"], given = results.get("examples"), self.config | {"examples": self.examples}

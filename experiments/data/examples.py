@@ -44,6 +44,7 @@ class Source:
     datamodule: LightningDataModule | None = None
     in_memory: bool = False
     workers: int = 0
+    scaling: Callable[[Batch], Callable[[Batch], Batch]] | None = None  # is fitted on the training examples
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,18 @@ class OneByOne:
             and all(isinstance(part, Tensor) for part in batch)
         ):
             raise UserError(
-                "Each batch must be a pair of tensors, (inputs, targets). Have the collate_fn return that."
+                "Each batch must be a pair of tensors, (inputs, targets). Have the collate_fn return that, "
+                "or give a LightningModule with a training_step."
             )
         return batch[0], batch[1]
 
 
 def in_memory(inputs: Tensor, targets: Tensor, prepare: Callable[[Tensor], Tensor] = lambda x: x) -> Examples:
     return Examples(lambda rows: (prepare(inputs[rows]), targets[rows]), torch.arange(len(inputs)))
+
+
+def listed(names: Sequence[str], most: int = 30) -> str:
+    """Quoted, so that a stray space or a control character shows."""
+    return ", ".join(map(repr, names[:most])) + (
+        f" and {len(names) - most:,} more" if len(names) > most else ""
+    )

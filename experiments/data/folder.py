@@ -1,6 +1,8 @@
 """A folder of images by class, read from disk batch by batch."""
 
 import hashlib
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +12,13 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..errors import UserError
-from .examples import Examples, OneByOne, Source
+from .examples import Examples, OneByOne, Source, listed
 
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_SPLITS = {
+    "train": r"train(ing)?",
+    "val": r"val(id(ation|ate)?)?|dev|eval(uation)?",
+    "test": r"test(ing)?|holdout",
+}
 _EXTENSIONS = {
     ".avif",
     ".bmp",
@@ -45,8 +51,8 @@ def read_image(path: Path, size: int) -> Tensor:
     try:
         with Image.open(path) as opened:
             image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-                image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+            if image.mode[0] in "IF":  # deep grey, which `convert` would clip
+                image = _eight_bit(image)
             image = image.convert("RGBA").resize((size, size), Image.Resampling.BILINEAR)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(
@@ -54,6 +60,15 @@ def read_image(path: Path, size: int) -> Tensor:
         ) from None
     flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     return torch.from_numpy(np.array(flat)).permute(2, 0, 1) / 127.5 - 1
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not ((values >= 0) & (values <= white)).all():
+        raise ValueError(
+            f"its values must lie from 0 to {white:,}, and reach from {values.min():g} to {values.max():g}"
+        )
+    return Image.fromarray((values.astype(np.float64) * 255 / white + 1e-6).astype(np.uint8))
 
 
 def _is_visible(path: Path) -> bool:
@@ -66,28 +81,28 @@ def _subfolders(folder: Path) -> list[Path]:
 
 def image_folder(root: Path, size: int) -> Source:
     """ROOT/class/image, or ROOT/train/class/image with optional val and test beside it."""
-    top = _subfolders(root)
-    is_split = any(p.name.lower() == "train" for p in top) and all(p.name.lower() in _SPLITS for p in top)
-    folders = {_SPLITS[path.name.lower()]: path for path in top} if is_split else {"train": root}
+    folders = _split_folders(root)
     classes = [path.name for path in _subfolders(folders["train"])]
     if len(classes) < 2:
         raise UserError(
             f"{folders['train']} needs at least two subfolders, one for each class, and has {len(classes)}."
         )
     parts, used, digest = {}, set(), hashlib.sha256()
+    darkest, brightest = 1.0, -1.0
     for split, folder in folders.items():
         files = _labelled_files(folder, classes)
         for path, _ in files:
-            read_image(path, size)  # now, and not an hour into training
+            image = read_image(path, size)  # now, and not an hour into training
+            darkest, brightest = min(darkest, image.min().item()), max(brightest, image.max().item())
             digest.update(bytes(path.relative_to(root)) + str(path.stat().st_size).encode())
             used.add(path)
         parts[split] = Examples(OneByOne(_Images(files, size)), torch.arange(len(files)))
     others = [path for path in _files(root) if path not in used]
-    note = (
-        f"Left out {len(others)} files that are not images in a class folder, such as {others[0]}."
-        if others
-        else ""
-    )
+    if brightest - darkest < 0.02:
+        raise UserError(f"The images in {root} are all blank. Deep grey must span 0 to 65,535, or 0 to 1.")
+    note = f"Classes: {listed(classes)}."
+    if others:
+        note += f" Left out {len(others)} files that are not images in a class folder, such as {others[0]}."
     return Source(
         parts["train"],
         parts.get("val"),
@@ -98,10 +113,44 @@ def image_folder(root: Path, size: int) -> Source:
     )
 
 
+def _split_of(folder: Path) -> str | None:
+    """Also for a name such as "seg_train" or "Training Set"."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder.name).lower())
+    for split, pattern in _SPLITS.items():
+        if any(re.fullmatch(f"({pattern})(set|data|images)?", word) for word in words):
+            return split
+    return None
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    """A class may be called "train" too, but then it holds images and no other split lies beside it."""
+    named = [(split, path) for path in _subfolders(root) if (split := _split_of(path))]
+    folders = dict(named)
+    nested = [path for _, path in named if len(_subfolders(path)) > 1]
+    is_alone = len(named) == len(_subfolders(root))
+    if len(folders) < 2 and not (nested and ("train" in folders)) and not (named and is_alone):
+        return {"train": root}
+    if "train" not in folders or len(folders) < len(named):
+        raise UserError(
+            f"{root} seems to hold splits: {listed([path.name for _, path in named])}. Keep one folder named "
+            "train, and at most one each for val and test. If these are classes, rename them."
+        )
+    return folders
+
+
 def _files(folder: Path) -> list[Path]:
-    return sorted(
-        path for path in folder.rglob("*") if not path.is_dir() and _is_visible(path.relative_to(folder))
-    )
+    """Also behind symbolic links, with each folder once."""
+    files, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in seen or (
+            real != folder.resolve() and folder.resolve().is_relative_to(real)
+        ):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if _is_visible(Path(name)))
+        files += [Path(parent, name) for name in names if _is_visible(Path(name))]
+    return sorted(files)
 
 
 def _labelled_files(folder: Path, classes: list[str]) -> list[tuple[Path, int]]:

@@ -1,53 +1,84 @@
-"""The user's own LightningDataModule."""
+"""The user's own loaders: from a LightningDataModule, a LightningModule or Python."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
-from lightning import LightningDataModule, seed_everything
+from lightning import LightningDataModule, LightningModule, seed_everything
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils import data
 
 from ..errors import UserError
-from ..importing import build
+from ..importing import build, resolve
+from ..settings import Settings
 from .examples import Examples, OneByOne, Source
 
 _CHOICES = (
-    "digits, diabetes, fashion-mnist, mnist, cifar10, an existing folder, "
+    "digits, diabetes, fashion-mnist, mnist, cifar10, an existing folder or CSV file, "
     "or an import path such as my_file.MyDataModule"
 )
 
 
-def own_datamodule(path: str, arguments: dict[str, Any]) -> Source:
+class OwnData(NamedTuple):
+    train: Any
+    val: Any = None
+    test: Any = None
+    datamodule: LightningDataModule | None = None  # for its transfer hooks
+
+
+def own_data(settings: Settings, given: Any = None) -> OwnData:
     seed_everything(0, verbose=False)  # its own random split must be the same in a continued comparison
-    module = build(path, arguments, {}, _CHOICES)
-    if not isinstance(module, LightningDataModule) or not is_overridden("train_dataloader", module):
-        raise UserError(f"{path} must give a lightning.LightningDataModule that has a train_dataloader.")
-    module.prepare_data()
-    module.setup("fit")
-    train = module.train_dataloader()
-    val = module.val_dataloader() if is_overridden("val_dataloader", module) else None
+    if given is None:
+        given = build(settings.data, resolve(settings.data, _CHOICES), settings.data_args, {})
+    if isinstance(given, data.DataLoader):
+        return OwnData(given)
+    if isinstance(given, Mapping) and "train" in given and given.keys() <= {"train", "val", "test"}:
+        return OwnData(**given)
+    if isinstance(given, tuple | list) and 1 <= len(given) <= 3 and not any(map(torch.is_tensor, given)):
+        return OwnData(*given)
+    if not isinstance(given, LightningDataModule | LightningModule) or not is_overridden(
+        "train_dataloader", given
+    ):
+        raise UserError(
+            f"{settings.data} must give a lightning.LightningDataModule that has a train_dataloader, or "
+            "DataLoaders as (train, val, test)."
+        )
+    given.prepare_data()
+    given.setup("fit")
+    train = given.train_dataloader()
+    val = given.val_dataloader() if is_overridden("val_dataloader", given) else None
     test = None
-    if is_overridden("test_dataloader", module):
+    if is_overridden("test_dataloader", given):
         seed_everything(0, verbose=False)
-        module.setup("test")
-        test = module.test_dataloader()
+        given.setup("test")
+        test = given.test_dataloader()
+    return OwnData(train, val, test, given if isinstance(given, LightningDataModule) else None)
+
+
+def as_source(own: OwnData) -> Source:
     return Source(
-        _examples(train, "train"),
-        None if val is None else _examples(val, "val"),
-        None if test is None else _examples(test, "test"),
-        batch_size=train.batch_size,
-        datamodule=module,
-        workers=train.num_workers,
+        _examples(own.train, "train"),
+        None if own.val is None else _examples(own.val, "val"),
+        None if own.test is None else _examples(own.test, "test"),
+        batch_size=own.train.batch_size,
+        datamodule=own.datamodule,
+        workers=own.train.num_workers,
     )
+
+
+def plain_rows(loader: Any) -> list[int] | None:
+    """The examples of a loader that does no more than batch and perhaps shuffle them."""
+    plain = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, list, range)
+    if isinstance(loader, data.DataLoader) and isinstance(loader.sampler, plain) and loader.batch_size:
+        return sorted({int(row) for row in loader.sampler})
+    return None
 
 
 def _examples(loader: Any, split: str) -> Examples:
     """Only the loader's examples are used. Their order is ours, so that all arms see the same batches."""
-    plain = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, list, range)
-    if not (isinstance(loader, data.DataLoader) and isinstance(loader.sampler, plain) and loader.batch_size):
+    if (rows := plain_rows(loader)) is None:
         raise UserError(
             f"{split}_dataloader must return one DataLoader with a batch_size, over a map-style Dataset, and "
             "with no sampler but a sequential, random or subset one: compare sets the batch order itself."
         )
-    rows = torch.tensor(sorted({int(row) for row in loader.sampler}), dtype=torch.long)
-    return Examples(OneByOne(loader.dataset, loader.collate_fn), rows)
+    return Examples(OneByOne(loader.dataset, loader.collate_fn), torch.tensor(rows, dtype=torch.long))

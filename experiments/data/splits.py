@@ -1,6 +1,6 @@
 """One seed's split, label noise and batch order, as a LightningDataModule."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -30,8 +30,9 @@ def _hold_out(pool: Examples, count: int, *seed: int) -> tuple[Examples, Example
 class Problem:
     """What all seeds share. That includes the test set, so no seed tunes on what another is tested on."""
 
-    def __init__(self, source: Source, settings: Settings) -> None:
-        self.source, self.settings, self.pool = source, settings, source.train
+    def __init__(self, source: Source, settings: Settings, factory: Callable[..., Any] | None = None) -> None:
+        self.source, self.settings, self.pool, self.factory = source, settings, source.train, factory
+        self.note, self.fingerprint = source.note, source.fingerprint
         share = max(1, round(_HELD_OUT * len(self.pool)))
         if source.test is None:
             self.test, self.pool = _hold_out(self.pool, source.test_size or share, 0, 0)
@@ -57,7 +58,8 @@ class Problem:
                 "--val-size, or add examples."
             )
         self.batch_size = settings.batch_size or source.batch_size
-        inputs, targets = self.example = self.prepare(self.pool[torch.arange(min(2, len(self.pool)))])
+        example = self.prepare(self.pool[torch.arange(min(2, len(self.pool)))])
+        inputs, targets = self.example = source.scaling(example)(example) if source.scaling else example
         self.input_shape = tuple(inputs.shape[1:])
         self.task = settings.task or ("regression" if targets.is_floating_point() else "classification")
         if self.task == "classification" and targets[0].numel() > 1:
@@ -83,6 +85,14 @@ class Problem:
             )
         return max(int(labels.max()) + 1, 2)
 
+    @property
+    def offered(self) -> dict[str, Any]:
+        """For a model's constructor, if it asks."""
+        return {"input_shape": self.input_shape, "num_outputs": self.outputs, "num_classes": self.outputs}
+
+    def splits(self, seed: int) -> "Splits":
+        return Splits(self, seed)
+
     def prepare(self, batch: Batch) -> Batch:
         (inputs, targets), size = batch, self.settings.image_size
         if size and inputs.ndim == 4 and inputs.shape[2:] != (size, size):
@@ -97,10 +107,13 @@ class Problem:
 class _Split:
     problem: Problem
     examples: Examples
+    scale: Callable[[Batch], Batch] | None = None
     label_shifts: Tensor | None = None
 
     def __getitem__(self, positions: Tensor) -> Batch:
         inputs, targets = self.problem.prepare(self.examples[positions])
+        if self.scale is not None:
+            inputs, targets = self.scale((inputs, targets))
         if self.label_shifts is not None:
             targets = (targets.flatten() + self.label_shifts[positions]) % self.problem.outputs
         return inputs, targets
@@ -136,10 +149,11 @@ class Splits(LightningDataModule):
         val, rest = _hold_out(problem.source.val or problem.pool, problem.val_size, seed, 1)
         train = _hold_out(problem.pool, problem.train_size, seed, 2)[0] if problem.source.val else rest
         train = train.subset(torch.arange(problem.train_size))
+        scale = problem.source.scaling(train[torch.arange(len(train))]) if problem.source.scaling else None
         self._splits = {
-            "train": _Split(problem, train),
-            "val": _Split(problem, val),
-            "test": _Split(problem, problem.test),
+            "train": _Split(problem, train, scale),
+            "val": _Split(problem, val, scale),
+            "test": _Split(problem, problem.test, scale),
         }
         if flipped := round(problem.settings.label_noise * len(train)):
             shifts = torch.zeros(len(train), dtype=torch.long)
@@ -160,6 +174,9 @@ class Splits(LightningDataModule):
         if self.problem.source.datamodule is not None:
             self.problem.source.datamodule.trainer = self.trainer
         return self._loader("train", self.order)
+
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return self._loader("val", torch.arange(self.problem.val_size).split(self.problem.batch_size))
 
     def evaluation_batches(self, split: str, rank: int = 0, ranks: int = 1) -> DataLoader[Batch]:
         """This rank's share, with none of the repeats that a DistributedSampler pads with."""

@@ -11,12 +11,16 @@ lr_decay: none
 label_noise: 0.0
 seeds: [0, 1, 2]
 tune: false
+auto: false
 tune_seeds: [100, 101]
 trainer: {}
 
 # The strengths and the target come from `torchreg compare --tune` on digits.
 arms:
   none: {}
+  weight-decay:  # with Adam, this is AdamW at twice the strength
+    penalty: {class_path: L2, init_args: {strength: 3.2, biases: true, norms: true}}
+    mode: decoupled
   l2:
     penalty: {class_path: L2, init_args: {strength: 5.7e-3}}
   l1:

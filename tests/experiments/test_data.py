@@ -105,7 +105,7 @@ def test_the_users_own_model_and_datamodule(compare, regression):
     results = compare(*own, "--epochs", "5")
     assert results["config"]["task"] == ("regression" if regression else "classification")
     assert results["examples"].items() >= {"train": 64, "val": 21, "test": 37}.items()
-    assert len(results["runs"]) == 6
+    assert len(results["runs"]) == 7
     assert results["runs"][0]["test_loss"] < results["runs"][0]["history"]["loss/test"][0]
 
 
@@ -126,3 +126,45 @@ def test_a_torchvision_model_takes_small_grey_images(compare):
     flags = "--model=squeezenet1_1", "--only=[l2]", "--epochs=1", "--train-size=8", "--val-size=8"
     for out, data in (("colour", "photos"), ("grey", "digits")):
         assert compare(*flags, f"--data={data}", out=out)["runs"][0]["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    "names", [("Training", "Testing"), ("train", "test", "unlabeled"), ("seg_train", "Val Set")]
+)
+def test_splits_are_not_taken_for_classes(compare, capsys, names):
+    for name in names:
+        write_images(Path("photos", name))
+    compare("--data=photos", "--only=[none]", "--epochs=1")
+    assert "Classes: 'cats'," in capsys.readouterr().out
+
+
+def test_unclear_splits_are_refused(refusal):
+    for name in ("val", "test"):
+        write_images(Path("photos", name))
+    assert "seems to hold splits" in refusal("--data=photos")
+
+
+def write_grey(levels, dtype):
+    for name, level in zip(("train", "bus"), levels, strict=True):  # a train can be a class too
+        Path("photos", name).mkdir(parents=True, exist_ok=True)
+        for index in range(10):
+            Image.fromarray(np.full((8, 8), level, dtype)).save(f"photos/{name}/{index}.tif")
+
+
+def test_deep_grey_is_learnt_or_refused(compare, refusal):
+    write_grey((3.0, 200.0), np.float32)
+    assert "must lie from 0 to 1" in refusal("--data=photos")
+    write_grey((3, 200), np.int32)
+    assert "all blank" in refusal("--data=photos")
+    write_grey((0.1, 0.9), np.float32)
+    assert compare("--data=photos", "--only=[none]")["runs"][0]["test_accuracy"] == 1
+
+
+def test_images_behind_a_link_are_read_once(compare):
+    write_grey((0.1, 0.9), np.float32)
+    Path("photos/bus").rename("elsewhere")
+    Path("photos/bus").mkdir()
+    Path("photos/bus/more").symlink_to(Path("elsewhere").resolve())
+    Path("elsewhere/loop").symlink_to(Path("photos").resolve())
+    sizes = compare("--data=photos", "--only=[none]")["examples"]
+    assert sizes["train"] + sizes["val"] + sizes["test"] == 20

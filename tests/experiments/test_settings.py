@@ -1,8 +1,11 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
+
+from torchreg_experiments import settings
 
 CLEAN = "lr: 0.01\nlabel_noise: 0.1\narms:\n  l2: {penalty: {class_path: L2, init_args: {strength: 0.001}}}\n"
 
@@ -63,12 +66,42 @@ def test_flags_override_the_config_which_overrides_the_preset(compare):
         ("model_args: {width: -3}", "width"),
         ("{data: diabetes, model: cnn}", "needs images"),
         ("{data: diabetes, label_noise: 0.1}", "needs classification"),
+        ("model_args: {width: 0}", "width is 0"),
+        ("model_args: {width: 100000}", "limit of 500,000,000"),
+        ("model_args: {depth: 100000000}", "limit of 1,000"),
+        ("trainer: {accumulate_grad_batches: 0}", "accumulate_grad_batches is 0"),
+        ("lr: 1e38", "over the limit"),
+        ("image_size: 100000", "limit of 2048"),
+        ("only: []", "only is empty"),
+        ("monitor: f1", "val_accuracy"),
+        ("target: y", "CSV"),
+        ("arms: &a {a: *a}", "contains itself"),
+        pytest.param("arms: " + "[" * 5000, "limit of 32 levels", id="deep"),
+        pytest.param(
+            "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(25)),
+            "limit of 20,000 values",
+            id="aliases",
+        ),
         ("data: no/such/folder", "no/such/folder"),
         pytest.param("# " + "x" * (1 << 20), "over 1 MB", id="huge"),
     ],
 )
 def test_a_mistake_is_named_before_training(refusal, config, named):
-    assert named in refusal(config=config)
+    message = refusal(config=config)
+    assert named in message and message.count("\n") == 1
+
+
+def test_a_quoted_number_stays_text():
+    Path("config.yaml").write_text("model_args: {code: '007', flag: 'true', rate: 1e-3, width: 3}")
+    parsed = settings.parse(["--config=config.yaml", "--model-args.width=4"])
+    assert parsed.model_args == {"code": "007", "flag": "true", "rate": 0.001, "width": 4}
+
+
+@pytest.mark.parametrize("damage", [lambda text: text[:300], lambda text: text.replace('"trials"', '"x"')])
+def test_damaged_results_are_named(compare, refusal, damage):
+    compare("--only=[none]")
+    Path("out/results.json").write_text(damage(Path("out/results.json").read_text()))
+    assert "is cut off" in refusal("--only=[none]")
 
 
 def test_help_does_not_import_torch():

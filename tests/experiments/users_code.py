@@ -39,3 +39,50 @@ class Data(lightning.LightningDataModule):
 
     def test_dataloader(self):
         return self._loader(37, 2)
+
+
+def records(count, seed):
+    x = torch.randn(count, 5, generator=torch.Generator().manual_seed(seed))
+    return [{"features": row, "labels": (row[:3] > 0).float(), "id": "text"} for row in x]
+
+
+class MultiLabel(lightning.LightningModule):
+    """Its own loss, optimizer, metric and loaders, with dicts as batches."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(5, 16), nn.Dropout(0.1), nn.Tanh(), nn.Linear(16, 3))
+
+    def training_step(self, batch, index):
+        loss = nn.functional.binary_cross_entropy_with_logits(self.net(batch["features"]), batch["labels"])
+        self.log("train_loss", loss)
+        return loss
+
+    def validation_step(self, batch, index):
+        self.log("val_acc", ((self.net(batch["features"]) > 0) == batch["labels"]).float().mean())
+
+    def configure_optimizers(self):
+        return torch.optim.RMSprop(self.parameters(), 0.02)
+
+    def train_dataloader(self):
+        return DataLoader(records(64, 0), 16, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(records(21, 1), 16)
+
+    def test_dataloader(self):
+        return DataLoader(records(37, 2), 16)
+
+
+class Manual(MultiLabel):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, index))
+        self.optimizers().step()
+
+    def validation_step(self, batch, index):
+        return nn.functional.binary_cross_entropy_with_logits(self.net(batch["features"]), batch["labels"])

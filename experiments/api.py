@@ -1,0 +1,86 @@
+"""`torchreg compare`, from Python."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import settings
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """What `compare` returns. It prints as the command's tables.
+
+    Attributes:
+        runs: A dict for each arm and seed, as in `results.json`.
+        best: The name of the arm that the verdict recommends, or None if every arm diverged. An arm with no
+            penalty stands for early stopping.
+        folder: Where the results, the pictures and the TensorBoard events are.
+        text: The tables and the verdict.
+    """
+
+    runs: list[dict[str, Any]]
+    best: str | None
+    folder: Path
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def compare(
+    *, model: Any = None, data: Any = None, config: str | Path | None = None, **flags: Any
+) -> Comparison:
+    """Trains one model with and without each regularizer, as `torchreg compare` does.
+
+    Args:
+        model: As the flag. Or a function or class that builds the model, or a model to start each run from.
+        data: As the flag. Or a LightningDataModule, or up to three DataLoaders as (train, val, test).
+        config: A YAML file of settings, which the keywords override.
+        flags: The command's other flags, such as `epochs=10, auto=True, only=["none", "l2"]`.
+
+    Raises:
+        ValueError: A setting or the data is wrong. Nothing has been trained or written.
+    """
+    objects = {}
+    for key, value in (("model", model), ("data", data)):
+        if isinstance(value, str | os.PathLike):
+            flags[key] = os.fspath(value)
+        elif value is not None:
+            objects[key], flags[key] = value, f"<{getattr(value, '__name__', type(value).__name__)}>"
+    flags = {key: _plain(value) for key, value in flags.items()}
+    chosen, keys = settings.parse_with_keys([] if config is None else ["--config", os.fspath(config)], flags)
+    from .comparison import run_comparison
+
+    with _as_a_guest():
+        return run_comparison(chosen, keys, **objects, prints=False)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return list(value) if isinstance(value, tuple | range) else value
+
+
+@contextmanager
+def _as_a_guest() -> Iterator[None]:
+    """Quiet as the command is, and the caller gets its thread count and its logging back."""
+    import torch
+
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    threads, levels = torch.get_num_threads(), [logger.level for logger in loggers]
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng([]):
+            warnings.filterwarnings("ignore", module=r"lightning\.")
+            for logger in loggers:
+                logger.setLevel(logging.ERROR)
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
