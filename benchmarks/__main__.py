@@ -4,15 +4,11 @@ import argparse
 import os
 
 import torch
-import torchvision
 
-import torchreg
-
-from .cases import CASES, STRENGTH, Bench, Case
+from .cases import CASES, Bench, Case
 from .models import MODELS
+from .steps import SETUPS, step_table
 from .timing import extra_bytes, ratios
-
-_TRAINING_STEP = "resnet18_step"
 
 
 def weights_table(name: str, cases: list[Case], device: torch.device, budget: float) -> None:
@@ -22,10 +18,8 @@ def weights_table(name: str, cases: list[Case], device: torch.device, budget: fl
         f"\n{name}: {sum(sizes):,} weights in {len(sizes)} tensors, the largest of "
         f"{4 * max(sizes) / 1e6:.2f} MB\n"
     )
-    print(
-        "| Case | torchreg | By hand | Keras | Target on ResNet-50 | Extra MB | By hand MB | One pass, ms |"
-    )
-    print("|---" * 8 + "|")
+    print("| Case | torchreg | By hand | Keras | Extra MB | By hand MB | One pass, ms |")
+    print("|---" * 7 + "|")
     for case in cases:
         torch.compiler.reset()
         ways = {"ours": case.ours(bench), "by hand": case.by_hand(bench), "keras": case.keras(bench)}
@@ -35,33 +29,14 @@ def weights_table(name: str, cases: list[Case], device: torch.device, budget: fl
         memory = [f"{extra_bytes(actions[way], device) / 1e6:.1f}" for way in ("ours", "by hand")]
         print(
             "|",
-            " | ".join([case.name, *times, f"≤ {case.target}", *memory, f"{1e3 * unit:.3g}"]),
+            " | ".join([case.name, *times, *memory, f"{1e3 * unit:.3g}"]),
             "|",
             flush=True,
         )
 
 
-def training_step(device: torch.device, budget: float) -> None:
-    model = torchvision.models.resnet18().to(device)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
-    images, labels = torch.randn(32, 3, 224, 224, device=device), torch.randint(1000, (32,), device=device)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images), labels).backward()
-        optimizer.step()
-
-    bench = Bench(model)
-    hook = bench.hook(torchreg.SpectralNorm(STRENGTH))
-    costs, unit = ratios({"hook": hook}, step, bench.reset, device, budget)
-    print(
-        f"\nThe operator-norm spectral hook adds {costs['hook']:.1%} (target: 10%) to a ResNet-18 step of "
-        f"{1e3 * unit:.0f} ms at batch 32 and 224×224, and {extra_bytes(hook, device) / 1e6:.0f} MB."
-    )
-
-
 def main() -> None:
-    everything = [*MODELS, _TRAINING_STEP]
+    everything = [*MODELS, *SETUPS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--threads", type=int, default=2)
@@ -84,8 +59,8 @@ def main() -> None:
     )
     cases = [case for case in CASES if any(part in case.name for part in options.cases)]
     for name in options.models:
-        if name == _TRAINING_STEP:
-            training_step(options.device, options.seconds)
+        if name in SETUPS:
+            step_table(name, options.device, options.seconds)
         else:
             weights_table(name, cases, options.device, options.seconds)
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +55,9 @@ class Bench:
         optimizer = (_IdleAdam if adam else _IdleSGD)(self.model.parameters(), LEARNING_RATE)
         for weight, squares in zip(self.weights, self.squares, strict=True) if adam else ():
             optimizer.state[weight] = {"step": torch.tensor(1000.0), "exp_avg_sq": squares}
-        torchreg.attach(penalty, self.model, optimizer, **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torchreg does not know the step|GroupLasso shrinks")
+            torchreg.attach(penalty, self.model, optimizer, **options)
         return optimizer.step
 
     def term(self, formula: Callable[[Tensor], Tensor]) -> Action:
@@ -76,6 +79,18 @@ class Bench:
             step = LEARNING_RATE / ((squares / 0.63).sqrt() + 1e-8) if adam else LEARNING_RATE
             weight.copy_(weight.sign() * (weight.abs() - STRENGTH * step).clamp_min(0))
 
+    def reference_by_hand(self) -> Action:
+        starts = dict(zip(self.weights, self._start, strict=True))
+        return self.term(lambda weight: (weight - starts[weight]).pow(2).sum())
+
+    @torch.no_grad()
+    def group_threshold_by_hand(self) -> None:
+        for weight in self.weights:
+            norms = weight.flatten(1).norm(dim=1).view(-1, *[1] * (weight.ndim - 1))
+            weight.copy_(
+                weight * (1 - STRENGTH * LEARNING_RATE * weight[0].numel() ** 0.5 / norms).clamp_min(0)
+            )
+
     def spectral_by_hand(self) -> Action:
         """One vector and one power iteration per step, as in torch.nn.utils.spectral_norm."""
         lefts = {weight: torch.randn(len(weight), device=self.device) for weight in self.weights}
@@ -93,7 +108,6 @@ class Bench:
 @dataclass(frozen=True)
 class Case:
     name: str
-    target: str  # in passes, on ResNet-50 with two threads
     ours: Callable[[Bench], Action]
     by_hand: Callable[[Bench], Action]
     keras: Callable[[Bench], Action | None] = lambda bench: None
@@ -107,55 +121,77 @@ def _l2(weight: Tensor) -> Tensor:
     return weight.pow(2).sum()
 
 
+def _groups(weight: Tensor) -> Tensor:
+    return weight[0].numel() ** 0.5 * weight.flatten(1).norm(dim=1).sum()
+
+
+class _PseudoHuber(torchreg.WeightPenalty):
+    """A user's own."""
+
+    def value(self, weight: Tensor) -> Tensor:
+        return (1 + weight.square()).sqrt().sum()
+
+
 def _loss_term(bench: Bench, penalty: torchreg.Penalty) -> Action:
     return lambda: penalty(bench.model).backward()
 
 
 L1, L2 = torchreg.L1(STRENGTH), torchreg.L2(STRENGTH)
+MCP, GROUPS = torchreg.MCP(STRENGTH, threshold=0.05), torchreg.GroupLasso(STRENGTH)
 CASES = [
-    Case("L2 hook", "1.2", lambda b: b.hook(L2), lambda b: b.term(_l2), lambda b: b.keras(l2=1.0)),
-    Case("L1 hook", "1.5", lambda b: b.hook(L1), lambda b: b.term(_l1), lambda b: b.keras(l1=1.0)),
+    Case(
+        "L2SP hook",
+        lambda b: b.hook(torchreg.L2SP(STRENGTH, reference=b.model.state_dict())),
+        Bench.reference_by_hand,
+    ),
+    Case("group lasso hook", lambda b: b.hook(GROUPS), lambda b: b.term(_groups)),
+    Case(
+        "proximal group lasso, SGD",
+        lambda b: b.hook(GROUPS, mode="proximal"),
+        lambda b: b.group_threshold_by_hand,
+    ),
+    Case("MCP hook, compiled", lambda b: b.hook(MCP, compile=True), lambda b: b.term(MCP.value)),
+    Case(
+        "own penalty, compiled",
+        lambda b: b.hook(_PseudoHuber(STRENGTH), compile=True),
+        lambda b: b.term(_PseudoHuber().value),
+    ),
+    Case("L2 hook", lambda b: b.hook(L2), lambda b: b.term(_l2), lambda b: b.keras(l2=1.0)),
+    Case("L1 hook", lambda b: b.hook(L1), lambda b: b.term(_l1), lambda b: b.keras(l1=1.0)),
     Case(
         "elastic net hook",
-        "1.9",
         lambda b: b.hook(torchreg.ElasticNet(STRENGTH)),
         lambda b: b.term(lambda weight: 0.5 * _l1(weight) + 0.5 * _l2(weight)),
         lambda b: b.keras(l1=0.5, l2=0.5),
     ),
     Case(
         "proximal L1, SGD",
-        "1.2",
         lambda b: b.hook(L1, mode="proximal"),
         lambda b: lambda: b.threshold_by_hand(False),
     ),
     Case(
         "proximal L1, Adam",
-        "3.5",
         lambda b: b.hook(L1, mode="proximal", adam=True),
         lambda b: lambda: b.threshold_by_hand(True),
     ),
     Case(
         "proximal L1, Adam, compiled",
-        "1.6",
         lambda b: b.hook(L1, mode="proximal", adam=True, compile=True),
         lambda b: lambda: b.threshold_by_hand(True),
     ),
     Case(
         "spectral hook, reshape",
-        "4.2",
         lambda b: b.hook(torchreg.SpectralNorm(STRENGTH, conv="reshape")),
         Bench.spectral_by_hand,
     ),
     Case(
         "L2 loss term",
-        "0.7 of by hand",
         lambda b: _loss_term(b, L2),
         lambda b: b.term(_l2),
         lambda b: b.keras(l2=1.0),
     ),
     Case(
         "L1 loss term",
-        "0.7 of by hand",
         lambda b: _loss_term(b, L1),
         lambda b: b.term(_l1),
         lambda b: b.keras(l1=1.0),

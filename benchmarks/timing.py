@@ -4,9 +4,11 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Action = Callable[[], object]
 
@@ -21,18 +23,25 @@ def seconds(action: Action, device: torch.device) -> float:
 
 
 def ratios(
-    actions: Mapping[str, Action], unit: Action, reset: Action, device: torch.device, budget: float
+    actions: Mapping[str, Action],
+    unit: Action,
+    reset: Action,
+    device: torch.device,
+    budget: float,
+    rounds: int = 5,
+    warms_the_cache: bool = True,
 ) -> tuple[dict[str, float], float]:
     """Each action's median cost in units, and the unit's seconds. They take turns, so that drift cancels."""
-    for action in [unit, *actions.values()] * 2:
+    for action in [unit, *actions.values()] * (1 + warms_the_cache):
         action()
     units: list[float] = []
     costs: dict[str, list[float]] = {name: [] for name in actions}
     deadline = time.perf_counter() + budget
-    while len(units) < 5 * len(actions) or time.perf_counter() < deadline:
+    while len(units) < rounds * len(actions) or time.perf_counter() < deadline:
         reset()
         for name, action in actions.items():
-            unit()
+            if warms_the_cache:
+                unit()
             units.append(seconds(unit, device))
             costs[name].append(seconds(action, device) / units[-1])
     return {name: statistics.median(values) for name, values in costs.items()}, statistics.median(units)
@@ -50,3 +59,19 @@ def extra_bytes(action: Action, device: torch.device) -> int:
     events = recording.profiler.kineto_results.events()  # type: ignore[union-attr]
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
     return max(accumulate((change for _, change in changes), initial=0))
+
+
+class _Counter(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not (func.is_view or func.namespace == "profiler" or "_unsafe_view" in str(func))
+        return func(*args, **kwargs or {})
+
+
+def operations(action: Action, calls: int) -> float:
+    """Per call, views aside. On an accelerator, each is a launch."""
+    with _Counter() as counter:
+        for _ in range(calls):
+            action()
+    return counter.count / calls

@@ -6,7 +6,13 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-MODULES = ("torchreg", "torchreg.schedules", "torchreg.lightning", "torchreg_experiments")
+MODULES = (
+    "torchreg",
+    "torchreg.schedules",
+    "torchreg.lightning",
+    "torchreg.transformers",
+    "torchreg_experiments",
+)
 PAGE = Path(__file__).with_name("api.md")
 
 _INTRODUCTION = """# Reference

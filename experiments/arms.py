@@ -14,15 +14,17 @@ from torch import nn
 
 import torchreg
 from torchreg.lightning import Constrain, Regularize
-from torchreg.schedules import Controller
+from torchreg.schedules import Auto, Controller
 
 from .errors import UserError
 from .settings import Parser, unknown_key
 
 _KEYS = {
     Regularize: ("penalty", "mode", "schedule", "precondition", "compile"),
-    Constrain: ("penalty", "bound", "per"),
+    Constrain: ("penalty", "bound", "per", "equal"),
 }
+# Left out where they have their default, so that older folders still match.
+_ADDED_AFTER_FORMAT_1 = {"equal": False, "stacked": None, "every": 1, "importance": None, "hold": False}
 _RESERVED = ("tuning", "results.json", "curves.png", "tuning.png", "strengths.png")
 # The middle of the first five strengths that --tune tries, two decades in all.
 _TYPICAL: dict[type, float] = {
@@ -79,9 +81,18 @@ class Arm:
             needed = {key: offered[key] for key in _required(part["class_path"]) if key in offered}
             part["init_args"] = needed | (part.get("init_args") or {})
         try:
-            return cls(name, json.loads(_parser(kind).dump(_parser(kind).parse_object(spec), format="json")))
+            spelled_out = json.loads(_parser(kind).dump(_parser(kind).parse_object(spec), format="json"))
         except UserError as error:
             raise UserError(f"In the arm {name!r}: {error}") from None
+        ours = [part for part in _classes(spelled_out) if part["class_path"].startswith("torchreg.")]
+        for arguments in [
+            spelled_out,
+            *(p.get("init_args", {}) for p in ours if _resolved(p["class_path"]) is not Auto),
+        ]:
+            for key, default in _ADDED_AFTER_FORMAT_1.items():
+                if key in arguments and arguments[key] == default:
+                    del arguments[key]
+        return cls(name, spelled_out)
 
     def callback(self, model: nn.Module, prefix: str = "") -> Regularize | Constrain | None:
         """`prefix` is the model's name within the LightningModule."""
@@ -89,7 +100,7 @@ class Arm:
             return None
         spec, kind = copy.deepcopy(self.spec), Constrain if "bound" in self.spec else Regularize
         for part in _classes(spec):
-            for key in {"include", "exclude"} & part.get("init_args", {}).keys():
+            for key in {"include", "exclude", "stacked"} & part.get("init_args", {}).keys():
                 part["init_args"][key] = _prefixed(part["init_args"][key], prefix)
         parsed = _parser(kind).parse_object(spec)
         for part in _namespaces(parsed.penalty):

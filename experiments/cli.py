@@ -11,7 +11,7 @@ from pathlib import Path
 from . import settings
 from .errors import UserError
 
-STUDIES = ("polynomial", "logistic", "path", "prior", "lipschitz")
+STUDIES = ("polynomial", "logistic", "path", "prior", "lipschitz", "compact")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -23,6 +23,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     study = commands.add_parser("study", help="draw one idea as a picture")
     study.add_argument("name", choices=STUDIES)
     study.add_argument("--out", type=Path, help="the output folder; by default a new one under runs/")
+    study.add_argument(
+        "--data-dir", type=Path, default="data", help="for compact: where Fashion-MNIST is kept"
+    )
+    study.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cpu", help="for compact: where it trains"
+    )
     options, rest = parser.parse_known_args(argv)
     try:
         # These import torch, so they wait until the flags are known to be good.
@@ -37,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             _quieten_frameworks()
             from .studies import run_study
 
-            run_study(options.name, options.out)
+            run_study(options.name, options.out, options.data_dir, options.device)
     except (UserError, OSError) as error:
         print(f"torchreg: {' '.join(str(error).split())}", file=sys.stderr)
         sys.exit(2)

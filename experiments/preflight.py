@@ -139,7 +139,9 @@ def _try_attaching(arm: Arm, problem: Problem) -> None:
     model = ready_model(problem, 0)
     callback, optimizer = arm.callback(model), make_optimizer(problem, model)
     if isinstance(callback, Constrain):
-        torchreg.constrain(callback.penalty, model, optimizer, bound=callback.bound, per=callback.per)
+        torchreg.constrain(
+            callback.penalty, model, optimizer, bound=callback.bound, per=callback.per, equal=callback.equal
+        )
     elif callback is not None:
         options = {
             "mode": callback.mode,

@@ -5,34 +5,62 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ._model.selection import Catalogue, Selector
+from ._checks import check_choice
+from ._model.selection import Catalogue, Patterns, Selector
 from ._model.sites import Site, tensors_of
 from ._model.wrappers import Model, as_model
 from ._penalties.base import Use
 from ._penalties.shrinkage import L1, L2
 from ._penalties.spectral import SpectralNorm
-from ._tensors import share_of_zeros
+from ._tensors import share_of_zeros, whole
 
+_EVERY_WEIGHT = Selector()
 _HEADINGS = ("layer", "shape", "size", "L1", "L2", "σ", "sparsity")
 
 
-def _sites(model: Model) -> list[Site]:
-    return [slot.site() for slot in Selector().slots(Catalogue(as_model(model)))]
+def _sites(model: Model, selector: Selector = _EVERY_WEIGHT) -> list[Site]:
+    return [slot.site() for slot in selector.slots(Catalogue(as_model(model)))]
 
 
 @torch.no_grad()
-def sparsity(model: Model) -> float:
+def sparsity(model: Model, *, include: Patterns = None, exclude: Patterns = None) -> float:
     """The share of weights that are exactly zero. Frozen weights count; biases and norms do not.
 
     Args:
         model: A module, a tensor or an iterable of tensors.
+        include: As in a penalty.
+        exclude: As in a penalty.
 
     >>> sparsity(torch.tensor([0.0, 1e-9, 0.0, 3.0]))
     0.5
     """
-    return share_of_zeros(tensors_of(_sites(model)))
+    return share_of_zeros(tensors_of(_sites(model, Selector.of(include, exclude))))
+
+
+@torch.no_grad()
+def active(layer: nn.Module, by: str = "input") -> Tensor:
+    """The indices of a layer's features or units that have a weight other than zero.
+
+    Args:
+        layer: One with a `weight`, such as nn.Linear or nn.Conv2d.
+        by: "input" for features or input channels, "output" for neurons or filters.
+
+    Raises:
+        TypeError: The layer has no weight.
+
+    >>> layer = nn.Linear(3, 1)
+    >>> layer.weight.data = torch.tensor([[2.0, 0.0, -1.0]])
+    >>> active(layer)
+    tensor([0, 2])
+    """
+    check_choice("by", by, ("input", "output"))
+    sites = _sites(layer, Selector(norms=True)) if isinstance(layer, nn.Module) else []
+    for site in sites:
+        if site.name == "weight":
+            return (site.layout.to_rows(whole(site.tensor), by) != 0).any(1).nonzero()[:, 0]
+    raise TypeError(f"active needs one layer with a weight, such as model[0], not a {type(layer).__name__}.")
 
 
 @dataclass(frozen=True)

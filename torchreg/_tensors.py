@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -34,6 +34,27 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
+
+
+@contextmanager
+def backend_flag(backend: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(backend, name)
+    setattr(backend, name, value)
+    try:
+        yield
+    finally:
+        setattr(backend, name, before)
+
+
+@contextmanager
+def unrounded(device: torch.device) -> Iterator[None]:
+    """For measurements, which neither autocast nor TF32 may round."""
+    backends = torch.backends
+    with ExitStack() as stack:
+        stack.enter_context(full_precision(device))
+        for backend in (backends.cuda.matmul, backends.cudnn.conv) if device.type == "cuda" else ():  # type: ignore[attr-defined]
+            stack.enter_context(backend_flag(backend, "fp32_precision", "ieee"))
+        yield
 
 
 @contextmanager
@@ -108,6 +129,11 @@ def shard_like(full: Tensor, like: Any) -> Tensor:
     return distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None).to_local()
 
 
+def placed_like(tensor: Any, like: Any) -> Tensor:
+    """One DTensor, spread over the ranks as another is."""
+    return tensor if tensor.placements == like.placements else tensor.redistribute(placements=like.placements)
+
+
 def sum_shards(part: Tensor, like: Any) -> Tensor:
     """Adds up a value that each rank computed from its shard of `like`."""
     if not is_sharded(like):
@@ -122,11 +148,20 @@ def sum_shards(part: Tensor, like: Any) -> Tensor:
 def add_scaled_(target: Tensor, source: Any, scale: Scalar) -> None:
     """target += scale · source, shard by shard."""
     if is_sharded(source):
-        source = source.redistribute(placements=target.placements)  # type: ignore[attr-defined]
+        source = placed_like(source, target)
     if isinstance(scale, Tensor):
         local(target).addcmul_(local(source), scale)
     else:
         local(target).add_(local(source), alpha=scale)
+
+
+def add_all_scaled_(targets: list[Tensor], sources: list[Tensor], scale: Scalar) -> None:
+    """The same for many, in one call where that is possible."""
+    if isinstance(scale, Tensor) or any(map(is_sharded, sources)):
+        for target, source in zip(targets, sources, strict=True):
+            add_scaled_(target, source, scale)
+    else:
+        torch._foreach_add_(list(map(local, targets)), sources, alpha=scale)
 
 
 def add_up(values: list[Tensor]) -> Tensor:

@@ -63,6 +63,8 @@ class _Subject(LightningModule):
 @dataclass(frozen=True)
 class Lab:
     folder: Path
+    data_dir: Path = Path("data")
+    device: str = "cpu"
 
     def fit(self, label: str, model: nn.Module, recipe: Recipe, callback: Callback | None = None) -> History:
         """Trains the model in place, with its events under `label`."""

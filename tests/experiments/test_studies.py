@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from sklearn.linear_model import ElasticNet, Lasso, LogisticRegression, Ridge
 
 from tests.support import diabetes
 from torchreg_experiments.cli import main
+from torchreg_experiments.studies import compact
 
 
 def study(name):
@@ -100,3 +102,13 @@ def test_results_are_never_overwritten(capsys):
     with pytest.raises(SystemExit):
         main(["study", "path", "--out", "."])
     assert "never overwritten" in capsys.readouterr().err
+
+
+def test_the_compact_studys_rivals_get_the_same_size():
+    torch.manual_seed(0)
+    data = torch.randn(140, 1, 28, 28), torch.randint(10, (140,))
+    trial = compact.Trial(data, data, steps=2, seed=0)
+    pruned, narrow = trial.measured(trial.pruned(0.5)), trial.measured(compact.network(0.5))
+    assert pruned["macs"] == narrow["macs"] == pytest.approx(compact.macs(compact.network()) / 4, rel=0.02)
+    runs = [pruned | {"method": method, "fraction": 0.5} for method in compact.METHODS]
+    assert [len(axis.collections) for axis in compact.draw(runs).axes] == [4, 4]

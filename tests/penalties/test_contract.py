@@ -31,6 +31,8 @@ PENALTIES = {
     "SpectralNorm": lambda model: torchreg.SpectralNorm(0.3),
     "Lipschitz": lambda model: torchreg.Lipschitz(0.3, input_shape=(6,), target=0.01),
     "GroupLasso": lambda model: torchreg.GroupLasso(0.3, by="input"),
+    "Box": lambda model: torchreg.Box(0.3, low=-0.1, high=0.2),
+    "ChannelLasso": lambda model: torchreg.ChannelLasso(0.3, input_shape=(6,)),
     "Nuclear": lambda model: torchreg.Nuclear(0.3),
     "Orthogonal": lambda model: torchreg.Orthogonal(0.3),
     "MCP": lambda model: torchreg.MCP(0.3, threshold=0.2),
@@ -53,7 +55,7 @@ def test_every_exported_penalty_is_listed():
     classes = {
         cls.__name__ for cls in exported if isinstance(cls, type) and issubclass(cls, torchreg.Penalty)
     }
-    assert classes - PENALTIES.keys() == {"Penalty", "WeightPenalty"}
+    assert classes - PENALTIES.keys() == {"Penalty", "WeightPenalty", "LoRANorm"}  # it needs adapters
 
 
 @each_penalty

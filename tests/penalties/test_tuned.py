@@ -69,6 +69,26 @@ def test_hooks_on_every_layout(tuned, mode, optimizer, dtype, tolerance, device)
         assert ((a == 0) != (b == 0)).sum() <= (0 if dtype == torch.float64 else 2)
 
 
+@pytest.mark.usefixtures("_on_every_device")
+@pytest.mark.parametrize("mode", ["gradient", "decoupled", "proximal"])
+@pytest.mark.parametrize("kind", ["output", "input", "reference", "importance"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-6)])
+def test_group_and_reference_hooks_on_every_layout(kind, mode, dtype, tolerance, device):
+    tuned, results = torchreg.GroupLasso if kind in ("output", "input") else torchreg.L2SP, []
+    for penalty in (tuned, plain(tuned)):
+        torch.manual_seed(0)
+        weights = torch.nn.ParameterList(make().to(device, dtype) for make in LAYOUTS[:4])
+        weights[0].data[0], weights[0].data[:, 0] = 0, 0
+        others = {name: torch.rand_like(weight) for name, weight in weights.named_parameters()}
+        options = {"by": kind} if tuned is torchreg.GroupLasso else {"reference": others, kind: others}
+        torchreg.attach(
+            penalty(0.5, **options), weights, stepper := torch.optim.SGD(weights, 0.05), mode=mode
+        )
+        stepper.step()
+        results.append(list(weights))
+    assert_close(*results, atol=tolerance, rtol=0)
+
+
 @each_penalty
 @given(layouts=st.lists(st.sampled_from(LAYOUTS), min_size=1, max_size=3))
 def test_loss_term_on_every_layout(tuned, device, layouts):

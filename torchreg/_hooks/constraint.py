@@ -5,8 +5,10 @@ from torch.optim import Optimizer
 from .._checks import check_choice, check_number
 from .._model.wrappers import Model
 from .._penalties.base import Penalty
-from .._penalties.lowering import check_penalty, scopes
+from .._penalties.lowering import check_penalty, term_of
 from .._tensors import is_half, local, outside_autograd, widen
+from .._terms.balls import fill
+from .._terms.stacks import unstacked
 from .handle import Handle
 from .hook import Hook
 from .plan import Plan, refuse_computed
@@ -14,7 +16,13 @@ from .residuals import write_towards_zero
 
 
 def constrain(
-    penalty: Penalty, model: Model, optimizer: Optimizer, *, bound: float, per: str = "model"
+    penalty: Penalty,
+    model: Model,
+    optimizer: Optimizer,
+    *,
+    bound: float,
+    per: str = "model",
+    equal: bool = False,
 ) -> Handle:
     """Keeps `penalty(model) ≤ bound`, from now on and after every `optimizer.step()`.
 
@@ -22,8 +30,11 @@ def constrain(
         penalty: What to keep under the bound.
         model: The module, or a tensor or an iterable of tensors.
         optimizer: Only the weights that it holds are constrained.
-        bound: The most that the penalty may be, with its strength.
-        per: What the bound applies to: the whole "model", each "layer", or each "unit" (neuron or filter).
+        bound: The most that the penalty may be, with its strength. It may be 0 for a penalty such as `Box`.
+        per: What the bound applies to: the whole "model", each "layer", each "unit" (neuron or filter),
+            or each "input" (feature or channel).
+        equal: Also scales smaller weights up, so that the penalty equals the bound. For L1, L2,
+            GroupLasso and SpectralNorm.
 
     Raises:
         ValueError: The penalty has no projection for this `per`, or a weight is pruned or parametrized.
@@ -34,20 +45,25 @@ def constrain(
     >>> w.data
     tensor([0.6000, 0.8000])
     """
-    return Handle(Constraint(penalty, model, optimizer, bound, per))
+    return Handle(Constraint(penalty, model, optimizer, bound, per, equal))
 
 
-def check_options(penalty: Penalty, bound: float, per: str) -> None:
+def check_options(penalty: Penalty, bound: float, per: str, equal: bool) -> None:
     check_penalty(penalty)
-    check_number("bound", bound, positive=True)
-    check_choice("per", per, ("model", "layer", "unit"))
+    is_norm = term_of(penalty).norm is not None
+    check_number("bound", bound, positive=is_norm)
+    if equal and not is_norm:
+        raise ValueError(
+            f"equal=True needs a norm such as L2, and {type(penalty).__name__} is none. Leave it out."
+        )
+    check_choice("per", per, ("model", "layer", "unit", "input"))
     # A model of one weight is one layer, so that case waits for the model.
-    if per not in scopes(penalty) and not (per == "model" and scopes(penalty)):
+    if per not in term_of(penalty).projections and not (per == "model" and term_of(penalty).projections):
         raise _no_projection(penalty, per)
 
 
 def _no_projection(penalty: Penalty, per: str) -> ValueError:
-    others = "".join(f'per="{scope}", or ' for scope in scopes(penalty))
+    others = "".join(f'per="{scope}", or ' for scope in term_of(penalty).projections)
     return ValueError(
         f'{type(penalty).__name__} has no projection for per="{per}". Use {others}'
         "attach(..., schedule=torchreg.schedules.Budget(omega)), which finds the λ that meets a budget."
@@ -55,14 +71,16 @@ def _no_projection(penalty: Penalty, per: str) -> ValueError:
 
 
 class Constraint(Hook):
-    def __init__(self, penalty: Penalty, model: Model, optimizer: Optimizer, bound: float, per: str) -> None:
-        check_options(penalty, bound, per)
+    def __init__(
+        self, penalty: Penalty, model: Model, optimizer: Optimizer, bound: float, per: str, equal: bool
+    ) -> None:
+        check_options(penalty, bound, per, equal)
         super().__init__(penalty, model, optimizer)
-        self._bound, self._per = float(bound), per
+        self._bound, self._per, self._equal = float(bound), per, equal
         self.start()
         with outside_autograd():
             self.project()
-        self.dispatcher.add(self)
+        self.listen(assumption="")
 
     def action(self) -> str:
         return "(constraint)"
@@ -79,9 +97,13 @@ class Constraint(Hook):
         if not (sites and self.penalty.strength):
             return
         per = self._per if self._per in part.term.projections else "layer"
+        bound = self._bound / self.penalty.strength
         for together in [sites] if per == "model" else [[site] for site in sites]:
             exact = [site.holding(widen(site.tensor)) for site in together]
-            part.term.projections[per](exact, self._bound / self.penalty.strength)
+            part.term.projections[per](exact, bound)
+            if self._equal and part.term.norm is not None:
+                for scope in [exact] if per == "model" else [[matrix] for matrix in unstacked(exact[0])]:
+                    fill(part.term.norm, part.term.value, scope, bound, per)
             for site, projected in zip(together, exact, strict=True):
                 if is_half(site.tensor):
                     write_towards_zero(local(site.tensor), local(projected.tensor))

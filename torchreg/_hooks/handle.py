@@ -1,15 +1,41 @@
 """What `attach` and `constrain` return."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from .hook import Hook
+
+
+class Detached:
+    """What is left of a hook in a copy of its handle."""
+
+    def __init__(self, hook: Hook) -> None:
+        self.step, self.paused, self.strength = hook.step, hook.paused, hook.strength
+        self._factor, self._state = hook.factor(), hook.state_dict()
+
+    def factor(self) -> float:
+        return self._factor
+
+    def describe(self) -> str:
+        return f"a detached copy of {self._state['hook']}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def remove(self) -> None: ...
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise ValueError(
+            "This handle is a copy, which no optimizer has. Attach again, and load its state_dict()."
+        )
+
+    set_factor = metrics = load_state_dict = _refuse
 
 
 class Handle:
     """A penalty or a constraint at work on an optimizer. As a context manager, it removes itself on exit."""
 
-    def __init__(self, hook: Hook) -> None:
+    def __init__(self, hook: Hook | Detached) -> None:
         self._hook = hook
 
     @property
@@ -32,7 +58,7 @@ class Handle:
     @property
     def strength(self) -> float:
         """The λ in force: the penalty's strength times `factor`."""
-        return self._hook.penalty.strength * self.factor
+        return self._hook.strength
 
     @property
     def paused(self) -> bool:
@@ -72,6 +98,10 @@ class Handle:
             ValueError: The state is from another kind of hook or a newer format. Nothing has changed.
         """
         self._hook.load_state_dict(state)
+
+    def __reduce__(self) -> tuple[type["Handle"], tuple[Detached]]:
+        """A copy, as in a copied model, keeps the state and acts on nothing."""
+        return Handle, (self._hook if isinstance(self._hook, Detached) else Detached(self._hook),)
 
     def __repr__(self) -> str:
         return f"Handle({self._hook.describe()}, step={self.step}, strength={self.strength:g})"

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from .._checks import check_count, check_state
 from .._model.wrappers import Model, as_model, refuse_deepspeed
 from .._optimizers.dispatch import Dispatcher, Scaling
+from .._optimizers.families import warn_of_assumptions
 from .._optimizers.wrappers import unwrap_optimizer
 from .._penalties.base import Penalty
 from .._penalties.lowering import Lowering, check_penalty
@@ -25,12 +26,13 @@ class NoWeightsHeld(ValueError):
 
 
 class Hook:
-    """A subclass calls `start` once it is set up, and overrides the phases that it acts in."""
+    """A subclass calls `start` and `listen` once it is set up, and overrides the phases that it acts in."""
 
     def __init__(self, penalty: Penalty, model: Model, optimizer: Optimizer, compile: bool = False) -> None:
         check_penalty(penalty)
         refuse_deepspeed(model)
-        self.penalty, self.model, self.optimizer = penalty, as_model(model), unwrap_optimizer(optimizer)
+        self.penalty, self.model, self._stack = penalty, as_model(model), unwrap_optimizer(optimizer)
+        self.optimizer, self.writes_weights = self._stack.core, True
         self.dispatcher = Dispatcher.of(self.optimizer)
         self.paused = False
         self._lowering = Lowering(penalty, self.model, compile)
@@ -41,6 +43,11 @@ class Hook:
         self.plan = self._make_plan()
         self._lowering.check()
 
+    def listen(self, assumption: str | None) -> None:
+        """The last part of attaching. `assumption` is as in `warn_of_assumptions`."""
+        warn_of_assumptions(self._stack, assumption)
+        self.dispatcher.add(self, self._stack.wrappers)
+
     def remove(self) -> None:
         self.dispatcher.remove(self)
 
@@ -50,6 +57,10 @@ class Hook:
             self._step += int(self._maybe_taken.read())
             self._maybe_taken = None
         return self._step
+
+    @property
+    def strength(self) -> float:
+        return self.penalty.strength * self.factor()
 
     def factor(self) -> float:
         return 1.0

@@ -2,28 +2,32 @@
 
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._kernels.batching import spans
-from .._model.sites import tensors_of
-from .._model.wrappers import Model, Resolved
-from .._tensors import full_precision, widen
+from .._model.wrappers import Resolved
 from .modes import Decoupled, Mode
-from .plan import gradients_of, indirect_omega, is_indirect
+from .zeros import Zeros
 
 
 class Inside:
     """A `schedules.Training`. It follows the mode, whose plan may be replaced."""
 
-    def __init__(self, given: Model, model: Resolved, mode: Mode) -> None:
+    def __init__(self, model: Resolved, mode: Mode) -> None:
         self.model, self.optimizer, self._mode = model, mode.optimizer, mode
         self.is_decoupled = isinstance(mode, Decoupled)
-        self.replicas: ProcessGroup | None = None
-        for wrapper in given.modules() if isinstance(given, nn.Module) else ():
-            if isinstance(wrapper, nn.parallel.DistributedDataParallel):
-                self.replicas = wrapper.process_group
+        self.goal: float | None = None
+        self.zeros: Zeros | None = None
+
+    @property
+    def replicas(self) -> ProcessGroup | None:
+        return self._mode.replicas.group
+
+    def hold_at(self, fraction: float) -> None:
+        self.goal = fraction
+
+    def is_holding(self) -> bool:
+        return self.zeros is not None
 
     def term_names(self) -> list[str]:
         return [part.name for part in self._mode.plan.parts]
@@ -35,16 +39,5 @@ class Inside:
         return [p for p in plan.parameters if p.requires_grad and (reads_all or id(p) in selected)]
 
     def omega_gradients(self, term: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        plan = self._mode.plan
-        part = plan.parts[term]
-        for sites in plan.alike_sites(term):
-            assert part.gauge.add_gradient is not None
-            for span in spans(tensors_of(sites)):
-                exact = [site.holding(widen(site.tensor)) for site in sites[span]]
-                gradients = [torch.zeros_like(site.tensor) for site in exact]
-                with full_precision(gradients[0].device):
-                    part.gauge.add_gradient(exact, gradients, 1.0)
-                yield tensors_of(sites[span]), gradients
-        if is_indirect(part):
-            for parameter, gradient in gradients_of([indirect_omega(part, part.gauge)], plan.parameters):
-                yield [parameter], [gradient]
+        part = self._mode.plan.parts[term]
+        return self._mode.plan.unit_gradients(part, part.gauge)

@@ -1,6 +1,8 @@
 """Applying λ∇Ω in an optimizer step: through the gradient, or straight to the weights."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
 import torch
@@ -9,26 +11,36 @@ from torch import Tensor, optim
 from .._kernels.batching import spans
 from .._model.sites import Site, holding
 from .._optimizers.dispatch import Scaling
+from .._optimizers.families import decay_rate
 from .._optimizers.wrappers import updater
-from .._tensors import Scalar, add_scaled_, host_scalar, local
+from .._tensors import Scalar, add_all_scaled_, add_scaled_, is_sharded, local, placed_like
 from .._terms.term import Term
+from .held import Held
 from .plan import Batch, Plan, Run, gradients_of, indirect_omega, is_indirect, refuse_computed
+from .replicas import Replicas
 from .residuals import Residuals
 
 
 class Mode:
     name: ClassVar[str]
+    assumption: ClassVar[str | None] = None  # about an unknown optimizer
 
-    def __init__(self, optimizer: optim.Optimizer, precondition: bool) -> None:
-        self.optimizer, self.precondition = optimizer, precondition
+    def __init__(self, optimizer: optim.Optimizer, precondition: bool, replicas: Replicas) -> None:
+        self.optimizer, self.precondition, self.replicas = optimizer, precondition, replicas
         self.residuals = Residuals()
         self.shrunk: set[int] = set()  # the ids of the parameters that get a prox
         self.makes_zeros = False
+        self.step = 0
 
     def adopt(self, plan: Plan) -> None:
         """Raises if the plan cannot work."""
-        self.plan = plan
-        self._indirect = [index for index, part in enumerate(plan.parts) if is_indirect(part)]
+        self.plan, self.held = plan, Held()
+        self._indirect = [
+            index
+            for index, part in enumerate(plan.parts)
+            if is_indirect(part) and part.term.every == 1 and not self._is_joint(part.term)
+        ]
+        self._holding = [index for index, part in enumerate(plan.parts) if part.term.every > 1]
 
     @property
     def has_warned(self) -> bool:
@@ -38,6 +50,10 @@ class Mode:
     def through_gradient(self, term: Term) -> bool:
         return True
 
+    def _is_joint(self, term: Term) -> bool:
+        """Whether a prox over several tensors stands in for its gradient."""
+        return False
+
     def add_gradient(self, scaling: Scaling) -> None:
         signs = self.gradient_scales(scaling)
         for batch in self.plan.batches:
@@ -46,6 +62,8 @@ class Mode:
                     add_gradient(run, [dense_gradient(site.tensor) for site in run.sites], signs[batch.group])
         for parameter, gradient in self.indirect_gradients():
             add_scaled_(dense_gradient(parameter), gradient, signs[self.plan.group_of[id(parameter)]])
+        for strength, group, parameters, gradients in self.held_gradients():
+            add_all_scaled_(list(map(dense_gradient, parameters)), gradients, strength * signs[group])
         if isinstance(updater(self.optimizer), optim.SparseAdam) and self._touches_gradients():
             for parameter in self.plan.parameters:
                 if parameter.grad is not None and not parameter.grad.is_sparse:
@@ -68,12 +86,33 @@ class Mode:
 
     def indirect_gradients(self) -> list[tuple[Tensor, Tensor]]:
         """λ∇Ω of whole-network terms and of weights that are computed from other parameters."""
-        values = []
-        for index in self._indirect:
-            part, strength = self.plan.parts[index], self.plan.strengths[index]
-            if strength:
-                values.append(indirect_omega(part, part.term, strength))
-        return gradients_of(values, self.plan.parameters)
+        if not self._indirect:
+            return []
+        parts = [(self.plan.parts[index], self.plan.strengths[index]) for index in self._indirect]
+        with self.agreeing():
+            values = [indirect_omega(part, part.term, strength) for part, strength in parts if strength]
+            return gradients_of(values, self.plan.parameters)
+
+    def held_gradients(self) -> list[tuple[float, int, list[Tensor], list[Tensor]]]:
+        """For each term with `every` and each parameter group: λ, the group, its parameters and their ∇Ω."""
+        if self._holding and self.held.is_due(self.plan, self.step):
+            with self.agreeing():
+                self.held.refresh(self.plan, self.step)
+        found = []
+        for index in self._holding:
+            by_group = defaultdict(list)
+            for parameter, gradient in self.held.of(self.plan, self.plan.parts[index].name):
+                by_group[self.plan.group_of[id(parameter)]].append((parameter, gradient))
+            for group, pairs in by_group.items():
+                found.append(
+                    (self.plan.strengths[index], group, [p for p, _ in pairs], [g for _, g in pairs])
+                )
+        return found
+
+    def agreeing(self) -> AbstractContextManager[None]:
+        """Within it, Ω is the same on every rank."""
+        reads_buffers = not all(part.term.is_by_site for part in self.plan.parts)
+        return self.replicas.with_equal_buffers() if reads_buffers else nullcontext()
 
 
 def add_gradient(run: Run, targets: Sequence[Tensor], scale: Scalar) -> None:
@@ -89,6 +128,8 @@ def dense_gradient(parameter: Tensor) -> Tensor:
         gradient = parameter.grad = torch.zeros_like(parameter)
     elif gradient.is_sparse:
         gradient = parameter.grad = torch.zeros_like(parameter).add_(gradient)
+    elif is_sharded(gradient):  # each rank's part of a sum would get the whole penalty
+        gradient = parameter.grad = placed_like(gradient, parameter)
     return gradient
 
 
@@ -98,6 +139,7 @@ class Gradient(Mode):
 
 class Decoupled(Mode):
     name = "decoupled"
+    assumption = "lr is the size of its step, and that "
 
     def adopt(self, plan: Plan) -> None:
         if isinstance(updater(self.optimizer), optim.LBFGS):
@@ -112,17 +154,20 @@ class Decoupled(Mode):
     def add_gradient(self, scaling: Scaling) -> None: ...
 
     def before_update(self, scaling: Scaling) -> None:
-        rates = [-host_scalar(group["lr"]) * scaling.taken for group in self.optimizer.param_groups]
-        indirect = self.indirect_gradients()  # first, so that every term sees the weights before the step
+        rates = [-decay_rate(self.optimizer, group) * scaling.taken for group in self.optimizer.param_groups]
+        # These come first, so that every term sees the weights before the step.
+        moves = [
+            (1.0, self.plan.group_of[id(p)], [p], [gradient]) for p, gradient in self.indirect_gradients()
+        ]
+        moves += self.held_gradients()
         for batch in self.plan.batches:
             for span, tensors in self.residuals.updating(batch.sites):
                 _descend(batch, span, tensors, rates[batch.group])
-        positions = {id(p): index for index, p in enumerate(self.plan.parameters)} if indirect else {}
-        for parameter, gradient in indirect:
-            for _, (tensor,) in self.residuals.updating(
-                [Site(f"#{positions[id(parameter)]}", None, parameter)]
-            ):
-                add_scaled_(tensor, gradient, rates[self.plan.group_of[id(parameter)]])
+        places = {id(p): place for place, p in enumerate(self.plan.parameters)} if moves else {}
+        for strength, group, parameters, gradients in moves:
+            sites = [Site(f"#{places[id(p)]}", None, p) for p in parameters]
+            for span, tensors in self.residuals.updating(sites):
+                add_all_scaled_(tensors, gradients[span], strength * rates[group])
 
 
 def _descend(batch: Batch, span: slice, tensors: list[Tensor], rate: Scalar) -> None:

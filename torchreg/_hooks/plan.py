@@ -1,16 +1,18 @@
 """Which term applies to which of an optimizer's weights. A plan is rebuilt when either side changes."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._model.sites import Site
+from .._kernels.batching import spans
+from .._model.sites import Site, tensors_of
 from .._model.slots import Slot
 from .._model.wrappers import Resolved, reshard
 from .._penalties.lowering import Lowering, Part
+from .._tensors import full_precision, widen
 from .._terms.term import Term
 
 
@@ -41,11 +43,15 @@ class Plan:
         everything = list(model.parameters()) if isinstance(model, nn.Module) else model
         # An Ω of the whole network may read any parameter.
         self.parameters = [p for p in everything if id(p) in self.group_of]
+        # A layer that the optimizer holds may yet join the model.
+        has_strays = len(self.parameters) < len(self.group_of)
+        self._modules = list(model.modules()) if has_strays and isinstance(model, nn.Module) else []
+        self._members = _members(self._modules)
         held = [part._replace(slots=list(filter(self._holds, part.slots))) for part in lowering.parts()]
         self.is_empty = not any(part.slots or (self.parameters and not part.term.is_by_site) for part in held)
         self.parts = [part._replace(slots=list(filter(self._trains, part.slots))) for part in held]
         self._places = _places(slot for part in held for slot in part.slots)
-        self._sites = [_direct_sites(part) for part in self.parts]
+        self._sites = [_direct_sites(part) if part.term.every == 1 else [] for part in self.parts]
         self.strengths = [1.0] * len(self.parts)
         self.batches = self._batches()
         self._kinds = [(batch.sites[0].tensor, _kind(batch.sites[0].tensor)) for batch in self.batches]
@@ -74,6 +80,7 @@ class Plan:
         return (
             self._lowering.summands() == self._summands
             and _held(self._optimizer) == self._held
+            and _members(self._modules) == self._members
             and all(container.get(name) is parameter for container, name, parameter in self._places)
             and all(_kind(tensor) == kind for tensor, kind in self._kinds)
         )
@@ -86,12 +93,23 @@ class Plan:
                 for site in sites:
                     site.strength = strength
 
-    def alike_sites(self, part: int) -> list[list[Site]]:
-        """A part's direct sites at a strength of 1, by device and dtype."""
+    def unit_gradients(self, part: Part, term: Term) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Some parameters at a time, with ∇Ω for them, by one of the part's two terms."""
         alike: dict[Hashable, list[Site]] = {}
-        for site in _direct_sites(self.parts[part]):
+        for site in _direct_sites(part):
             alike.setdefault(_kind(site.tensor), []).append(site)
-        return list(alike.values())
+        for sites in alike.values():
+            assert term.add_gradient is not None
+            # A gradient that is held is as large as the weights anyway.
+            for span in spans(tensors_of(sites)) if term.every == 1 else [slice(None)]:
+                exact = [site.holding(widen(site.tensor)) for site in sites[span]]
+                gradients = [torch.zeros_like(site.tensor) for site in exact]
+                with full_precision(gradients[0].device):
+                    term.add_gradient(exact, gradients, 1.0)
+                yield tensors_of(sites[span]), gradients
+        if is_indirect(part):
+            for parameter, gradient in gradients_of([indirect_omega(part, term)], self.parameters):
+                yield [parameter], [gradient]
 
     def weights(self) -> list[Tensor]:
         """Every selected weight once."""
@@ -136,6 +154,12 @@ def refuse_computed(parts: Iterable[Part], action: str, way_out: str) -> None:
 def _direct_sites(part: Part) -> list[Site]:
     """Those whose tensors are the optimizer's own parameters."""
     return [slot.site() for slot in part.slots if part.term.is_by_site and not slot.computed]
+
+
+def _members(modules: list[nn.Module]) -> list[int]:
+    return [
+        id(member) for m in modules for members in (m._modules, m._parameters) for member in members.values()
+    ]
 
 
 def _kind(tensor: Tensor) -> Hashable:

@@ -1,5 +1,6 @@
 """Proximal mode: after the optimizer's update, shrink by the step size that it really took."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,11 +10,13 @@ from .._model.sites import Site, holding, tensors_of
 from .._optimizers.dispatch import Scaling
 from .._optimizers.step_sizes import StepSizes
 from .._optimizers.wrappers import updater
-from .._tensors import host_scalar
-from .._terms.term import AddGradient, Shrink, Term
+from .._tensors import Scalar, host_scalar, is_half
+from .._terms.groups import groups_of
+from .._terms.term import AddGradient, Groups, Shrink, Term
 from .collapse import CollapseWatch
 from .modes import Mode, dense_gradient, require_learning_rates
 from .plan import Plan, Run, refuse_computed
+from .replicas import Replicas
 
 
 class _Work(NamedTuple):
@@ -26,9 +29,10 @@ class _Work(NamedTuple):
 
 class Proximal(Mode):
     name = "proximal"
+    assumption = "its step size is that of the class it extends, or lr with precondition=False, and that "
 
-    def __init__(self, optimizer: optim.Optimizer, precondition: bool) -> None:
-        super().__init__(optimizer, precondition)
+    def __init__(self, optimizer: optim.Optimizer, precondition: bool, replicas: Replicas) -> None:
+        super().__init__(optimizer, precondition, replicas)
         self._watch = CollapseWatch()
 
     @property
@@ -36,11 +40,14 @@ class Proximal(Mode):
         return self._watch.has_warned
 
     def through_gradient(self, term: Term) -> bool:
-        return not _by_prox(term, self.plan)
+        return not (_by_prox(term, self.plan) or self._is_joint(term))
+
+    def _is_joint(self, term: Term) -> bool:
+        return term.joint_prox is not None
 
     def adopt(self, plan: Plan) -> None:
         require_learning_rates(self.optimizer, self.name)
-        if not any(part.term.prox for part in plan.parts):
+        if not any(part.term.prox or part.term.joint_prox for part in plan.parts):
             names = " or ".join(part.kind for part in plan.parts)
             raise ValueError(
                 f'mode="proximal" needs a prox(weight, step) for the penalty\'s formula, and {names} has '
@@ -56,11 +63,34 @@ class Proximal(Mode):
             if runs := [run for run in batch.runs if _by_prox(run.term, plan)]:
                 own = [site for site in runs[0].sites if id(site.tensor) in updated]
                 work.append(_Work(batch.group, runs[0].sites, own, *self._steps(runs, batch.group, sizes)))
+        shrunk = {id(site.tensor) for item in work for site in item.sites}
+        joint = {index: part.term.joint_prox for index, part in enumerate(plan.parts) if part.term.joint_prox}
+        for index, prox in joint.items():
+            self._check_joint(plan.parts[index].kind, prox.weights(), updated - shrunk)
+            shrunk |= set(map(id, prox.weights()))
+            for group in self.optimizer.param_groups:
+                sizes.is_per_weight(group)  # raises if there is no rule
         super().adopt(plan)
+        self._joint = joint
         self._sizes, self._work, self._own = sizes, work, [item.own for item in work]
-        self.makes_zeros = any(part.term.prox and part.term.prox.makes_zeros for part in proximal)
-        self.shrunk = {id(site.tensor) for item in work for site in item.sites}
+        self.makes_zeros = bool(joint) or any(
+            part.term.prox and part.term.prox.makes_zeros for part in proximal
+        )
+        self.shrunk = shrunk
         self._watch.look(self._own)
+
+    def _check_joint(self, kind: str, weights: list[Tensor], available: set[int]) -> None:
+        if not available.issuperset(map(id, weights)) or any(is_half(w) or w.is_complex() for w in weights):
+            raise ValueError(
+                f"{kind}'s proximal step needs all of its weights in float32 or float64, in this optimizer "
+                'on this rank, and under no other non-smooth penalty. Use mode="gradient", or exclude some.'
+            )
+
+    def _step_of(self, scale: Scalar, weight: Tensor) -> tuple[Scalar, Scalar | None]:
+        group = self.optimizer.param_groups[self.plan.group_of[id(weight)]]
+        ((_, size),) = self._sizes.of(group, [weight])
+        size = size.times(scale)
+        return size.given(size.accumulators[0]) if size.accumulators else size.rate, size.limit
 
     def _steps(self, runs: list[Run], index: int, sizes: StepSizes) -> tuple[Shrink, AddGradient | None]:
         """What goes through the prox, and what through the gradient. Raises if there is no right way."""
@@ -88,9 +118,9 @@ class Proximal(Mode):
             if work.smooth_rest is not None:
                 gradients = [dense_gradient(site.tensor) for site in work.sites]
                 work.smooth_rest(work.sites, gradients, self.gradient_scales(scaling)[work.group])
-            for tensor in tensors_of(work.sites):
-                if tensor.grad is None:  # the optimizer would skip it, and keep no step size for it
-                    tensor.grad = torch.zeros_like(tensor)
+        for weight in self.plan.parameters:
+            if weight.grad is None and id(weight) in self.shrunk:
+                weight.grad = torch.zeros_like(weight)  # the optimizer would keep no step size for it
 
     def after_update(self, scaling: Scaling) -> None:
         for work in self._work:
@@ -102,7 +132,18 @@ class Proximal(Mode):
                 sites = [work.own[index] for index in indices]
                 for span, tensors in self.residuals.updating(sites):
                     work.shrink(holding(sites[span], tensors), size.of(span).times(scaling.taken))
+        for index, prox in self._joint.items():
+            if self.plan.strengths[index]:
+                prox.shrink(partial(self._step_of, self.plan.strengths[index] * scaling.taken))
         self._watch.after_step(self._own)
+
+    def groups(self) -> list[Groups]:
+        """All that this mode's steps can set to zero."""
+        found = [prox.groups() for prox in self._joint.values()]
+        for part in self.plan.parts:
+            if part.term.prox and part.term.prox.makes_zeros and _by_prox(part.term, self.plan):
+                found += [groups_of(slot.site(), part.term.prox.by) for slot in part.slots]
+        return found
 
     def finish(self) -> None:
         self._watch.look(self._own)

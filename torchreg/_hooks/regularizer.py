@@ -1,9 +1,11 @@
 """`attach`: a penalty applied by the optimizer's step."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from torch.optim import Optimizer
 
 from .._checks import check_choice, check_number, check_state
@@ -16,11 +18,14 @@ from ..schedules import Context, Controller
 from ..schedules._controller import InnerContext, PerTerm
 from .flattening import FlatWatch
 from .handle import Handle
+from .held import Held
 from .hook import Hook
 from .inside import Inside
 from .modes import Decoupled, Gradient
 from .plan import Plan, omega
 from .proximal import Proximal
+from .replicas import Replicas
+from .zeros import Zeros, landing
 
 MODES = {mode.name: mode for mode in (Gradient, Decoupled, Proximal)}
 
@@ -48,7 +53,8 @@ def attach(
         schedule: Multiplies the strength: any `step -> float` callable, or a `schedules.Controller`.
         precondition: In proximal mode, False shrinks by the plain learning rate. That works with any
             optimizer, but is exact only for SGD without momentum.
-        compile: Fuses the L1, L2 and elastic net updates with torch.compile, which makes the first step slow.
+        compile: Fuses a penalty's update with torch.compile, which makes the first step slow. It warns
+            where it cannot, as for `SpectralNorm`.
 
     Raises:
         ValueError: The optimizer holds none of the selected weights, or the mode cannot work with this
@@ -90,9 +96,10 @@ class Regularizer(Hook):
     ) -> None:
         check_options(penalty, mode, schedule)
         super().__init__(penalty, model, optimizer, compile)
-        self.mode = MODES[mode](self.optimizer, precondition)
+        self.mode = MODES[mode](self.optimizer, precondition, Replicas(self.model))
+        self.writes_weights = self.mode.assumption is not None
         self._schedule, self._factor = schedule, 1.0
-        self._inside, self._watch = Inside(model, self.model, self.mode), FlatWatch(self.model)
+        self._inside, self._watch = Inside(self.model, self.mode), FlatWatch(self.model)
         self.start()
         if isinstance(schedule, Controller):
             if any(hook._schedule is schedule for hook in _controlled):
@@ -102,7 +109,11 @@ class Regularizer(Hook):
             self._factor = check_number("The controller's factor", schedule.start(self._context()))
             _controlled.add(self)
         self.plan.set_strengths(self.strengths())
-        self.dispatcher.add(self)
+        if idle := [part.kind for part in self.plan.parts if compile and not part.term.compiles]:
+            warnings.warn(
+                f"compile=True cannot serve {' or '.join(idle)}, which runs without it.", stacklevel=3
+            )
+        self.listen(self.mode.assumption)
 
     def strengths(self) -> list[float]:
         if not isinstance(self._schedule, PerTerm):
@@ -141,14 +152,26 @@ class Regularizer(Hook):
             "controller": controller,
             "residuals": self.mode.residuals.state_dict(),
         }
-        return super().state_dict() | own
+        held = self.mode.held.state_dict()
+        zeros = {} if self._inside.zeros is None else {"zeros": self._inside.zeros.state_dict()}
+        return super().state_dict() | own | zeros | ({"held": held} if held else {})
 
     def _load_own(self, state: Mapping[str, Any]) -> None:
         check_state("handle", state, state["format"], ("factor", "controller", "residuals"))
         factor = check_number("The state's factor", state["factor"])
+        shapes = {f"#{index}": p.shape for index, p in enumerate(self.plan.parameters)}
+        shapes |= {site.name: site.tensor.shape for batch in self.plan.batches for site in batch.sites}
+        for name, residual in state["residuals"].items():
+            if shapes.get(name, residual.shape) != residual.shape:
+                raise ValueError(
+                    f"This state has {name!r} in the shape {tuple(residual.shape)}, but the model has "
+                    f"{tuple(shapes[name])}. Load it with the model that saved it, or start without it."
+                )
+        zeros = Zeros.loaded(state["zeros"], self.plan) if "zeros" in state else None
+        held = Held.loaded(state.get("held", {}), self.plan)
         if isinstance(self._schedule, Controller):
             self._schedule.load_state_dict(state["controller"])
-        self._factor = factor
+        self._factor, self.mode.held, self._inside.zeros = factor, held, zeros
         self.mode.residuals.load_state_dict(state["residuals"])
 
     def action(self) -> str:
@@ -176,7 +199,7 @@ class Regularizer(Hook):
         )
 
     def _omega(self) -> float:
-        with outside_autograd(), self._unrounded():
+        with outside_autograd(), self._unrounded(), self.mode.agreeing():
             omegas = [omega(part).item() for part in self.plan.parts]
         if self._lowering.summands() == [self.penalty]:
             return omegas[0]
@@ -186,6 +209,7 @@ class Regularizer(Hook):
     def begin_step(self, scaling: Scaling) -> bool:
         if not super().begin_step(scaling):
             return False
+        self.mode.step = self.step
         if isinstance(self._schedule, PerTerm):
             with outside_autograd():
                 self._schedule._observe(self.step, scaling.gradient_scale)
@@ -203,14 +227,32 @@ class Regularizer(Hook):
     def add_gradient(self, scaling: Scaling) -> None:
         with self._unrounded():
             self.mode.add_gradient(scaling)
+        if self._inside.zeros is not None:
+            self._inside.zeros.clear(lambda weight: weight.grad)
 
     def before_update(self, scaling: Scaling) -> None:
         with self._unrounded():
             self.mode.before_update(scaling)
 
     def after_update(self, scaling: Scaling) -> None:
+        inside = self._inside
         with self._unrounded():
-            self.mode.after_update(scaling)
+            if inside.goal is not None and inside.zeros is None and isinstance(self.mode, Proximal):
+                inside.zeros = landing(self.mode, scaling, inside.goal)
+            else:
+                self.mode.after_update(scaling)
+
+    def project(self) -> None:
+        if self._inside.zeros is not None:
+            self._inside.zeros.clear()
+
+    def sparsity(self) -> float:
+        """With a prox over whole channels, it counts those."""
+        joint = [part.term.joint_prox for part in self.plan.parts if part.term.joint_prox]
+        if not joint:
+            return super().sparsity()
+        with outside_autograd():
+            return torch.cat([prox.groups().magnitudes == 0 for prox in joint]).double().mean().item()
 
     def end_step(self, scaling: Scaling) -> None:
         super().end_step(scaling)

@@ -8,21 +8,53 @@ import torch
 from torch import Tensor
 
 from .._tensors import with_adjoint
-from .convolution import Convolution, frequency_grid, tap_positions
-from .operators import FiniteConvolution
+from .convolution import Convolution, frequency_grid
+from .operators import FiniteConvolution, fixed_block
+from .symbol import Symbol
 
 _WRITTEN_OUT = 1024  # a convolution with at most this many inputs is written out as a matrix
+_LARGE = 2048
 _CHAIN_WIDTH = 2048  # the closed form for chains costs the cube of a layer's width
-_CHUNK = 1 << 21  # entries of the symbol that are held at once
 
 
 def matrix_norm(matrix: Tensor) -> float:
     matrix = matrix.double()
-    return _top_root(matrix @ matrix.T if len(matrix) <= matrix.shape[1] else matrix.T @ matrix)
+    return _top_root(_gram(matrix if len(matrix) <= matrix.shape[1] else matrix.T))
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """rows @ rows.T, at about half the work for a large matrix."""
+    gram = rows.new_empty(len(rows), len(rows))
+    for start in range(0, len(rows), 512):
+        block = slice(start, start + 512)
+        gram[block, start:] = rows[block] @ rows[start:].T
+        gram[block.stop :, block] = gram[block, block.stop :].T
+    return gram
 
 
 def _top_root(gram: Tensor) -> float:
+    if len(gram) >= _LARGE:
+        # Lanczos iteration proposes a value, and a Cholesky factor proves it, at a tenth of eigvalsh's cost.
+        proposal = _largest_ritz_value(gram) * (1 + 1e-7)
+        gap = -gram
+        gap.diagonal().add_(proposal)
+        if torch.linalg.cholesky_ex(gap).info == 0:
+            return math.sqrt(proposal)
     return math.sqrt(max(torch.linalg.eigvalsh(gram).max().item(), 0.0))
+
+
+def _largest_ritz_value(gram: Tensor) -> float:
+    basis, images, best = fixed_block((8, len(gram)), gram.dtype, gram.device), gram[:0], 0.0
+    for _ in range(60):
+        images = torch.cat([images, basis[-8:] @ gram])
+        last, best = best, torch.linalg.eigvalsh(images @ basis.T).max().item()
+        new = images[-8:]
+        for _ in range(2):  # twice, or rounding leaves the rows askew
+            new = torch.linalg.qr((new - new @ basis.T @ basis).T).Q.T
+        basis = torch.cat([basis, new])
+        if best <= last * (1 + 1e-9):
+            break
+    return best
 
 
 def chain_norms(matrices: Sequence[Tensor]) -> list[float]:
@@ -44,12 +76,22 @@ def chain_norms(matrices: Sequence[Tensor]) -> list[float]:
     return factors
 
 
-def nonnegative_norm(affine: Callable[[Tensor], Tensor], shape: Sequence[int]) -> float:
+def nonnegative_norm(affine: Callable[[Tensor], Tensor], shape: Sequence[int]) -> float | None:
+    """For a map with no negative entry, or None if its backward pass is not its transpose."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(tuple(shape), generator=generator, dtype=torch.float64, device="cpu")
+    offset, adjoint = with_adjoint(affine, 0 * x)
+    image = affine(x) - offset
+    if not torch.isclose(image.square().sum(), (x * adjoint(image)).sum(), rtol=1e-6, atol=0):
+        return None
+    return collatz_norm(lambda x: adjoint(affine(x) - offset), shape)
+
+
+def collatz_norm(gram: Callable[[Tensor], Tensor], shape: Sequence[int]) -> float:
     """For a matrix A with no negative entry and any positive x, σ² ≤ max (AᵀA·x)/x (Collatz and Wielandt)."""
     x = torch.ones(shape, dtype=torch.float64, device="cpu")
-    offset, adjoint = with_adjoint(affine, 0 * x)
     for _ in range(8):
-        image = adjoint(affine(x) - offset)
+        image = gram(x)
         ratio = (image / x).where(x > 0, 0).max().item()  # x is 0 only at inputs that A never reads
         x = image / (ratio or 1)
     return math.sqrt(ratio)
@@ -84,17 +126,18 @@ def convolution_norm(convolution: Convolution, weight: Tensor) -> float:
         operator = FiniteConvolution(convolution, weight)
         identity = torch.eye(operator.block_shape[-1]).to(weight)
         return _top_root(torch.cat([operator.gram(rows, {})[1] for rows in identity.split(128)]))
+    symbol = Symbol(convolution.polyphase(weight), convolution.taps)
     if _wraps_exactly(convolution):
         counts = [n // s for n, s in zip(convolution.size, convolution.stride, strict=True)]
-        return _circular_norm(convolution, weight, counts, offset=0.0)
+        return _circular_norm(convolution, symbol, counts, offset=0.0)
     gain = padding_gain(convolution)
     if convolution.padding_mode != "zeros":
         padded = tuple(n + sum(sides) for n, sides in zip(convolution.size, convolution.padding, strict=True))
         convolution = replace(convolution, size=padded, padding=((0, 0),) * len(padded))
     # What wraps around meets only zeros, so it may as well change sign: that shifts the grid by a half.
     counts = _periods(convolution)
-    shifted = _circular_norm(convolution, weight, counts, offset=0.5)
-    return gain * min(shifted, _circular_norm(convolution, weight, counts, offset=0.0, enough=shifted))
+    shifted = _circular_norm(convolution, symbol, counts, offset=0.5)
+    return gain * min(shifted, _circular_norm(convolution, symbol, counts, offset=0.0, enough=shifted))
 
 
 def _periods(convolution: Convolution) -> list[int]:
@@ -110,23 +153,10 @@ def _periods(convolution: Convolution) -> list[int]:
 
 
 def _circular_norm(
-    convolution: Convolution, weight: Tensor, counts: Sequence[int], offset: float, enough: float = math.inf
+    convolution: Convolution, symbol: Symbol, counts: Sequence[int], offset: float, enough: float = math.inf
 ) -> float:
     """The largest norm of the symbol on a grid (Sedghi et al., 2019). It stops early on reaching `enough`."""
-    kernel = convolution.polyphase(weight)
     counts = [count if taps > 1 else 1 for count, taps in zip(counts, convolution.taps, strict=True)]
     dilation = [d // math.gcd(s, d) for s, d in zip(convolution.stride, convolution.dilation, strict=True)]
-    angles = (frequency_grid(counts, offset) * torch.tensor(dilation)) @ tap_positions(convolution.taps).T
-    top = 0.0
-    for part in angles.to(kernel).split(max(1, _CHUNK // kernel[..., 0].numel())):
-        symbol = torch.complex(
-            *(torch.einsum("ft,gmnt->fgmn", wave, kernel) for wave in (part.cos(), part.sin()))
-        )
-        gram = (symbol @ symbol.mH).flatten(0, 1)
-        # A Cholesky factor of top²·I − G proves that G is below the record, at a fraction of eigvalsh's cost.
-        above = torch.linalg.cholesky_ex(top**2 * torch.eye(gram.shape[-1]).to(gram) - gram).info > 0
-        if above.any():
-            top = max(top, _top_root(gram[above]))
-        if top >= enough:
-            break
-    return top
+    frequencies = frequency_grid(counts, offset) * torch.tensor(dilation)
+    return symbol.largest_norm(frequencies, enough)

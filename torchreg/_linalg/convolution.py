@@ -113,6 +113,19 @@ class Convolution:
         kernel = weight.reshape(self.groups, weight.shape[0] // self.groups, -1, math.prod(self.taps))
         return kernel if kernel.shape[1] <= kernel.shape[2] else kernel.transpose(1, 2).contiguous()
 
+    def from_polyphase(self, kernel: Tensor, shape: torch.Size) -> Tensor:
+        """The adjoint of `polyphase`, as a view where it can be."""
+        axes = len(self.kernel)
+        is_flipped = shape[0] // self.groups > shape[1] * math.prod(self.phases)
+        weight = (kernel.transpose(1, 2) if is_flipped else kernel).reshape(
+            *shape[:2], *self.phases, *self.taps
+        )
+        weight = weight.permute(0, 1, *(2 + axis + offset for axis in range(axes) for offset in (axes, 0)))
+        weight = weight.reshape(*shape[:2], *(t * p for t, p in zip(self.taps, self.phases, strict=True)))
+        for axis, size in enumerate(self.kernel):
+            weight = weight.narrow(2 + axis, 0, size)
+        return weight
+
 
 def lattice(axes: Sequence[Tensor]) -> Tensor:
     """Every combination of the axes' values, one per row."""

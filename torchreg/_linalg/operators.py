@@ -3,8 +3,10 @@
 Vectors are rows. An operator maps a block `x` of shape (..., k, size) to z = x·B, and back to y = z·Bᴴ.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 
 import torch
@@ -22,6 +24,11 @@ class Operator(ABC):
     block_shape: tuple[int, ...]
     direct_size = 128  # up to here, one eigendecomposition is cheaper than iterating
     tolerance = 1e-6
+    likeness: Hashable = None  # operators that share one, other than None, can be joined
+
+    def joined(self, others: Sequence["Operator"]) -> "Operator":
+        """One operator whose batch is this one's followed by the others', without a copy of any weight."""
+        raise NotImplementedError
 
     def start(self) -> State:
         return {"vectors": fixed_block(self.block_shape, self.weight.dtype, self.weight.device)}
@@ -106,45 +113,64 @@ class UnboundedConvolution(Operator):
     tolerance = 1e-3
 
     def __init__(self, convolution: Convolution, weight: Tensor) -> None:
-        self.weight = convolution.polyphase(weight)
+        self.convolution, self.weight = convolution, convolution.polyphase(weight)
+        self._kernels = [self.weight.detach().flatten(2)]
         constants = _probe_layout.__wrapped__ if under_transform() else _probe_layout
         layout = constants(tuple(convolution.taps), weight.dtype, weight.device)
-        self.grid, self.reach, self.positions, self.curvature = layout
+        self.grid, self.lowest, self.highest, self.positions, self.backwards, self.curvature, self.one = (
+            layout
+        )
         self.block_shape = (len(self.weight), len(self.grid), *_block_shape(self.weight.shape[1], 4))
+        self.likeness = self.weight.shape, tuple(convolution.taps)
+
+    def joined(self, others: Sequence[Operator]) -> Operator:
+        together = copy.copy(self)
+        together._kernels = [other.weight.detach().flatten(2) for other in (self, *others)]
+        return together
 
     def start(self) -> State:
         vectors = fixed_block(self.block_shape, self.weight.dtype.to_complex(), self.weight.device)
         return {"vectors": vectors, "frequencies": self.grid.expand(len(self.weight), -1, -1)}
 
     def _phases(self, state: State) -> Tensor:
-        return torch.exp(1j * (state["frequencies"] @ self.positions.T))[:, :, None, None]
+        return torch.polar(self.one, state["frequencies"] @ self.positions.T)[:, :, None, None]
 
     def _per_tap(self, x: Tensor) -> Tensor:
-        return _real_product(x, self.weight.detach().flatten(2)).unflatten(-1, self.weight.shape[2:])
+        return _real_product(x, self._kernels).unflatten(-1, self.weight.shape[2:])
 
     def gram(self, x: Tensor, state: State) -> tuple[Tensor, Tensor]:
         phases = self._phases(state)
         z = (self._per_tap(x) * phases).sum(-1)
         return z, _real_product(
-            (z[..., None] * phases.conj()).flatten(-2), self.weight.detach().flatten(2).mT
+            (z[..., None] * phases.conj()).flatten(-2), [kernel.mT for kernel in self._kernels]
         )
 
     def pairing(self, left: Tensor, right: Tensor, sigma: Tensor, state: State) -> Tensor:
-        best = sigma.argmax().reshape(1)
-        left, right, phases = (t.flatten(0, 1)[best].flatten() for t in (left, right, self._phases(state)))
+        best, _, rows, columns = self.slope(left, right, sigma, state)
         kernel = self.weight[best // len(self.grid)] if len(self.weight) > 1 else self.weight
-        columns = (right.conj()[:, None] * phases).flatten()
-        rows = torch.stack([left.real, -left.imag]) @ kernel.reshape(len(left), -1)
-        return (rows * torch.stack([columns.real, columns.imag])).sum()
+        return ((rows @ kernel.reshape(rows.shape[1], -1)) * columns).sum()
+
+    def slope(self, left: Tensor, right: Tensor, sigma: Tensor, state: State) -> tuple[Tensor, ...]:
+        """The best probe, its σ, and ∇σ by its group's kernel as rowsᵀ·columns, of rank 2."""
+        largest, best = sigma.flatten().max(0, keepdim=True)
+        left, right, frequency = (
+            t.flatten(0, 1)[best].flatten() for t in (left, right, state["frequencies"])
+        )
+        columns = right[:, None] * torch.polar(self.one, self.backwards @ frequency)
+        return (
+            best,
+            largest,
+            torch.view_as_real(left.resolve_conj()).T,
+            torch.view_as_real(columns.flatten()).T,
+        )
 
     def climb(self, left: Tensor, right: Tensor, state: State) -> State:
         """One gradient step on ln|left·B(ω)·rightᴴ|, short enough not to overshoot a peak."""
-        terms = ((self._per_tap(left) * right.conj()[..., None]).sum(-2) * self._phases(state)[:, :, 0])[
-            :, :, 0
-        ]
-        slope = -(terms / terms.sum(-1, keepdim=True)).imag @ self.positions
-        moved = state["frequencies"] + slope.nan_to_num(0.0, 0.0, 0.0) / self.curvature
-        return {"frequencies": moved.clamp(self.grid - self.reach, self.grid + self.reach)}
+        per_tap = (self._per_tap(left) * right.conj()[..., None])[:, :, 0].sum(-2)
+        terms = per_tap * self._phases(state)[:, :, 0, 0]
+        slope = (terms / terms.sum(-1, keepdim=True)).imag @ self.backwards
+        moved = state["frequencies"].addcdiv(slope.nan_to_num(0.0, 0.0, 0.0), self.curvature)
+        return {"frequencies": moved.clamp(self.lowest, self.highest)}
 
 
 @lru_cache(maxsize=64)
@@ -155,13 +181,16 @@ def _probe_layout(taps: tuple[int, ...], dtype: torch.dtype, device: torch.devic
         reach = torch.tensor([1.5 * math.pi / count for count in counts])
         axes = sum(count > 1 for count in taps)
         curvature = torch.tensor([max(axes, 1) * max(count - 1, 1) ** 2 / 4 for count in taps])
-        return [t.to(device, dtype) for t in (frequency_grid(counts), reach, tap_positions(taps), curvature)]
+        grid, positions = frequency_grid(counts), tap_positions(taps)
+        constants = grid, grid - reach, grid + reach, positions, -positions, curvature, torch.ones(())
+        return [constant.to(device, dtype) for constant in constants]
 
 
-def _real_product(x: Tensor, matrices: Tensor) -> Tensor:
-    """Complex (groups, probes, k, m) times real (groups, m, n), as one real product per group."""
+def _real_product(x: Tensor, matrices: list[Tensor]) -> Tensor:
+    """Complex (groups, probes, k, m) times real (groups, m, n), whose groups are spread over a list."""
     parts = torch.stack([x.real, x.imag], dim=1)
-    product = thin_product(parts.flatten(1, 3), matrices).unflatten(1, parts.shape[1:4])
+    products = list(map(thin_product, parts.flatten(1, 3).chunk(len(matrices)), matrices))
+    product = (products[0] if len(products) == 1 else torch.cat(products)).unflatten(1, parts.shape[1:4])
     return torch.complex(product[:, 0], product[:, 1])
 
 

@@ -53,11 +53,46 @@ def estimate(
     operators: Mapping[str, Operator], kept: dict[str, State], effort: Effort, iterations: int
 ) -> list[Estimate]:
     states = [_starting_state(op, kept.get(name), effort) for name, op in operators.items()]
+    members = list(operators.values())
+    teams = _teams(members)
+    joined = [
+        members[team[0]].joined([members[i] for i in team[1:]]) if team[1:] else members[team[0]]
+        for team in teams
+    ]
+    merged = [_merged([states[index] for index in team]) for team in teams]
     for _ in range(iterations):
-        estimates, states = refine(list(operators.values()), states)
+        together, merged = refine(joined, merged)
+    by_index: dict[int, tuple[Estimate, State]] = {}
+    for team, found, state in zip(teams, together, merged, strict=True):
+        figures = [tensor.chunk(len(team)) if team[1:] else [tensor] for tensor in found[:3]]
+        shares = map(Estimate, *figures, _shares(found.state, len(team)))
+        by_index.update(zip(team, zip(shares, _shares(state, len(team)), strict=True), strict=True))
     if effort in (Effort.TRACK, Effort.SETTLE):
-        kept.update(zip(operators, states, strict=True))
-    return estimates
+        kept.update({name: by_index[index][1] for index, name in enumerate(operators)})
+    return [by_index[index][0] for index in range(len(members))]
+
+
+def _teams(operators: Sequence[Operator]) -> list[list[int]]:
+    """Layers of one shape share their small operations, each of which is a launch on an accelerator."""
+    teams: dict[object, list[int]] = defaultdict(list)
+    for index, op in enumerate(operators):
+        teams[index if op.likeness is None else (op.likeness, op.weight.dtype, op.weight.device)].append(
+            index
+        )
+    return list(teams.values())
+
+
+def _merged(states: Sequence[State]) -> State:
+    return (
+        {key: torch.cat([state[key] for state in states]) for key in states[0]} if states[1:] else states[0]
+    )
+
+
+def _shares(state: State, count: int) -> list[State]:
+    if count == 1:
+        return [state]
+    chunks = {key: tensor.chunk(count) for key, tensor in state.items()}
+    return [{key: parts[index] for key, parts in chunks.items()} for index in range(count)]
 
 
 def _starting_state(op: Operator, kept: State | None, effort: Effort) -> State:
@@ -85,14 +120,18 @@ def refine(operators: Sequence[Operator], states: Sequence[State]) -> tuple[list
     for stacks in _stackable(states):
         members = [index for stack in stacks for index in stack]
         images = {index: operators[index].gram(states[index]["vectors"], states[index]) for index in members}
-        blocks = [torch.stack([states[index]["vectors"] for index in stack]) for stack in stacks]
-        returns = [torch.stack([images[index][1] for index in stack]) for stack in stacks]
+        blocks = [_stacked([states[index]["vectors"] for index in stack]) for stack in stacks]
+        returns = [_stacked([images[index][1] for index in stack]) for stack in stacks]
         for index, step in zip(members, advance(blocks, returns), strict=True):
             state, right = states[index], step.mixture @ images[index][0]
             estimates[index] = Estimate(step.sigma, step.left, right, state)
             following[index] = {"vectors": step.vectors} | operators[index].climb(step.left, right, state)
     order = range(len(states))
     return [estimates[index] for index in order], [following[index] for index in order]
+
+
+def _stacked(blocks: list[Tensor]) -> Tensor:
+    return blocks[0][None] if len(blocks) == 1 else torch.stack(blocks)
 
 
 def _stackable(states: Sequence[State]) -> list[list[list[int]]]:

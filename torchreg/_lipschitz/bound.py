@@ -1,29 +1,57 @@
 """A certain upper bound on a network's Lipschitz constant."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from .._checks import check_shape
 from .._linalg.bounds import chain_norms, convolution_norm
 from .._linalg.convolution import Convolution
 from .._model.running import runnable
+from .._model.twin import twin
 from .._tensors import full_precision
 from .capture import capture
+from .lower import secant
 from .walk import log_lipschitz
+
+_PATIENCE = 5.0  # seconds, after which progress is shown
+
+
+class _Counting:
+    """Only checks that every operation has a rule, and counts the layers."""
+
+    total = 0
+
+    def dense(self, key: str, matrices: Sequence[Tensor]) -> list[float]:
+        self.total += len(matrices)
+        return [1.0]
+
+    def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> float:
+        self.total += 1
+        return 1.0
 
 
 class _Certain:
+    def __init__(self, advance: Callable[[int], object]) -> None:
+        self._advance = advance
+
     def dense(self, key: str, matrices: Sequence[Tensor]) -> list[float]:
-        return chain_norms(matrices)
+        norms = chain_norms(matrices)
+        self._advance(len(matrices))
+        return norms
 
     def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> float:
-        return convolution_norm(convolution, weight)
+        norm = convolution_norm(convolution, weight)
+        self._advance(1)
+        return norm
 
 
 def lipschitz_bound(model: nn.Module, input_shape: Sequence[int]) -> float:
     """An L with ‖f(a) − f(b)‖₂ ≤ L·‖a − b‖₂ for all inputs of this shape, in eval mode.
+
+    After five seconds it shows its progress on stderr.
 
     Args:
         model: It is left as it is.
@@ -46,7 +74,23 @@ def lipschitz_bound(model: nn.Module, input_shape: Sequence[int]) -> float:
             )
     captured = capture(module, check_shape(input_shape))
     with torch.inference_mode(False), torch.no_grad(), full_precision(captured.example.device):
-        log_lipschitz(captured, module, None)  # a refusal should not wait for the norms before it
-        log = log_lipschitz(captured, module, _Certain(), double=True)
+        log_lipschitz(captured, module, layers := _Counting())  # a refusal should not wait for the norms
+        with tqdm(
+            desc="lipschitz_bound", total=layers.total, unit="layer", delay=_PATIENCE, leave=False
+        ) as bar:
+            log = log_lipschitz(captured, module, _Certain(bar.update), double=True)
     # Where the bound is attained, a slope measured in the model's own precision must not round above it.
-    return log.exp().item() * (1 + (1e-12 if captured.example.dtype == torch.float64 else 5e-7))
+    bound = log.exp().item() * (1 + (1e-12 if captured.example.dtype == torch.float64 else 5e-7))
+    _refuse_if_steeper(module, captured.example, bound)
+    return bound
+
+
+def _refuse_if_steeper(model: nn.Module, example: Tensor, bound: float) -> None:
+    """A last guard against what a graph cannot show, such as a write through `.data`."""
+    noise = torch.randn(example.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    slope = secant(twin(model), noise.to(example), -noise.to(example))
+    if slope > 1.02 * bound:
+        raise ValueError(
+            f"The model has a slope of {slope:.3g}, but its captured graph allows only {bound:.3g}. It does "
+            "something that the graph does not show, such as a write through .data, or a rule is too low."
+        )

@@ -11,41 +11,7 @@ from torch import Tensor, fx, nn
 
 from .._model.running import example_input, run_example
 from .._model.twin import twin
-
-UserRule = Callable[[Any, tuple[int, ...]], float | Tensor]
-
-_USER_RULES: dict[type[nn.Module], UserRule] = {}
-
-
-def register_lipschitz_rule(module_type: type[nn.Module], rule: UserRule) -> None:
-    """Gives `lipschitz_bound` and `Lipschitz` the constant of a module that maps one tensor to one tensor.
-
-    Args:
-        module_type: The class. Subclasses that keep `forward` inherit the rule.
-        rule: `rule(module, input_shape)` returns an upper bound. If that is a tensor computed from the
-            module's parameters, `Lipschitz` trains them too.
-
-    Raises:
-        TypeError: `module_type` is no subclass of nn.Module, or `rule` cannot be called.
-
-    >>> from torchreg import lipschitz_bound
-    >>> class Snake(nn.Module):
-    ...     def forward(self, x):
-    ...         return x + torch.sin(x) ** 2
-    >>> register_lipschitz_rule(Snake, lambda module, input_shape: 2.0)
-    >>> round(lipschitz_bound(nn.Sequential(Snake(), Snake()), (4,)), 4)
-    4.0
-    """
-    if not (isinstance(module_type, type) and issubclass(module_type, nn.Module) and callable(rule)):
-        raise TypeError("Pass a subclass of nn.Module and a function of (module, input_shape).")
-    _USER_RULES[module_type] = rule
-
-
-def user_rule(module: nn.Module) -> UserRule | None:
-    for cls in type(module).__mro__:
-        if cls in _USER_RULES or "forward" in vars(cls):
-            return _USER_RULES.get(cls)
-    return None
+from .user_rules import user_rule
 
 
 @torch.library.custom_op("torchreg::ruled_module", mutates_args=())
@@ -66,26 +32,13 @@ class Captured:
     tensor_names: dict[str, str]  # placeholder -> parameter or buffer
     constants: dict[str, Any]  # placeholder or subgraph -> value
     example: Tensor
-
-
-def structure(model: nn.Module) -> list[object]:
-    """Changes when a graph captured from the model has gone stale."""
-    return [
-        (
-            id(module),
-            type(module),
-            user_rule(module),
-            [v for k, v in vars(module).items() if isinstance(v, float) and not k.startswith("_")],
-            [(name, p.shape, p.dtype, p.device) for name, p in module.named_parameters(recurse=False)],
-        )
-        for module in model.modules()
-    ]
+    aliasing: dict[str, bool]  # ruled modules that share memory with their input -> whether they write to it
 
 
 def capture(model: nn.Module, input_shape: tuple[int, ...]) -> Captured:
     with torch.inference_mode(False), torch.no_grad():
         stand_in = twin(model)
-        _mark_ruled_modules(stand_in, input_shape)
+        aliasing = _mark_ruled_modules(stand_in, input_shape)
         example = example_input(model, input_shape)
         try:
             with warnings.catch_warnings(), torch.autocast(example.device.type, enabled=False):
@@ -104,21 +57,24 @@ def capture(model: nn.Module, input_shape: tuple[int, ...]) -> Captured:
     }
     for node in program.graph.find_nodes(op="get_attr", sort=False):
         constants[node.name] = getattr(program.graph_module, node.target)
-    return Captured(program.graph, names, constants, example)
+    return Captured(program.graph, names, constants, example, aliasing)
 
 
-def _mark_ruled_modules(model: nn.Module, input_shape: tuple[int, ...]) -> None:
+def _mark_ruled_modules(model: nn.Module, input_shape: tuple[int, ...]) -> dict[str, bool]:
     """Runs the model once, and then replaces each ruled module's forward with a marker of the same shape."""
     ruled = {path: module for path, module in model.named_modules() if user_rule(module)}
     shapes: dict[tuple[str, torch.Size], torch.Size] = {}
+    aliasing: dict[str, bool] = {}
 
     def record(path: str, forward: Callable[..., Any], x: Tensor, *rest: Any, **options: Any) -> Tensor:
-        before = x.shape
+        before, version = x.shape, x._version
         output = forward(x, *rest, **options)
         if not isinstance(output, Tensor) or any(isinstance(v, Tensor) for v in (*rest, *options.values())):
             raise NotImplementedError(
                 f"{path!r} has a Lipschitz rule, so it must map one tensor to one tensor."
             )
+        if x._version != version or output.untyped_storage().data_ptr() == x.untyped_storage().data_ptr():
+            aliasing[path] = aliasing.get(path, False) or x._version != version
         shapes[path, before] = output.shape
         return output
 
@@ -130,6 +86,7 @@ def _mark_ruled_modules(model: nn.Module, input_shape: tuple[int, ...]) -> None:
     run_example(model, input_shape)
     for path, module in ruled.items():
         module.forward = _as_method(module, partial(mark, path))
+    return aliasing
 
 
 def _as_method(module: nn.Module, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Protocol
 
 import torch
@@ -29,13 +30,18 @@ def log_of(gain: float | Tensor) -> Tensor:
     return gain.where(gain != 0, 1).log().where(gain != 0, LOG_ZERO)
 
 
+def _plus_log(log: Tensor, gain: float | Tensor) -> Tensor:
+    return log if not isinstance(gain, Tensor) and gain == 1 else log + log_of(gain)
+
+
 def log_norm(logs: Sequence[Tensor], order: int) -> Tensor:
     """The logarithm of the 1-norm or 2-norm of numbers given by their logarithms."""
-    total = order * logs[0]
+    total = logs[0] if order == 1 else order * logs[0]
     for log in logs[1:]:
-        peak = torch.maximum(total, order * log).detach()
-        total = peak + ((total - peak).exp() + (order * log - peak).exp()).log()
-    return total / order
+        log = log if order == 1 else order * log
+        peak = torch.maximum(total, log).detach()
+        total = peak + ((total - peak).exp() + (log - peak).exp()).log()
+    return total if order == 1 else total / order
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class Flow:
                 gains = [self.norms.convolution(self.key, self.convolution, self.weights[0])]
             elif self.norms and self.weights:
                 gains = self.norms.dense(self.key, self.weights)
-            self._settled.append(sum(map(log_of, gains), self.log))
+            self._settled.append(reduce(_plus_log, gains, self.log))
         return self._settled[0]
 
     def restart(self, log: Tensor) -> "Flow":
@@ -82,11 +88,11 @@ class Flow:
 
     def times(self, gain: float | Tensor) -> "Flow":
         """After any operation with this Lipschitz constant."""
-        return self.restart(self.settle() + log_of(gain))
+        return self.restart(_plus_log(self.settle(), gain))
 
     def sloped(self, steepest: float | Tensor) -> "Flow":
         """After an elementwise function whose slope lies in [0, steepest]."""
-        return replace(self, log=self.log + log_of(steepest))
+        return replace(self, log=_plus_log(self.log, steepest))
 
     def scaled(self, key: str, diagonal: Tensor) -> "Flow":
         """After an elementwise product with a constant."""
@@ -121,4 +127,4 @@ def _fold(
     groups, transposed = (convolution.groups, convolution.transposed) if convolution else (1, False)
     blocks = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
     shape = (groups, -1, 1, 1) if into_outputs != transposed else (groups, 1, -1, 1)
-    return (blocks * diagonal.reshape(shape)).reshape(weight.shape)
+    return (blocks * diagonal.reshape(shape).to(blocks.dtype)).reshape(weight.shape)

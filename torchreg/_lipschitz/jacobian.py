@@ -1,27 +1,20 @@
-"""Jacobians of a model at given inputs, and the lower bound that they give."""
+"""Jacobians of a model at given inputs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._linalg.operators import fixed_block
-from .._linalg.singular import singular_values
 from .._model.running import runnable
 from .._model.twin import twin
-from .._tensors import full_precision, widen
-
-_BATCH = 32
-_JACOBIAN_ENTRIES = 1 << 25
-_EXACT_OUTPUTS = 128
-_ITERATIONS = 40
+from .._tensors import backend_flag
 
 
-@contextmanager
-def outputs_at(model: nn.Module, inputs: Tensor, purpose: str) -> Iterator[tuple[Tensor, Tensor]]:
-    """The inputs and the flattened eval-mode outputs, joined by a graph even where grad is off."""
+def checked(model: nn.Module, inputs: Tensor, purpose: str, training: bool = False) -> nn.Module:
+    """A twin to differentiate."""
     module = runnable(model, purpose)
     if (
         not isinstance(inputs, Tensor)
@@ -32,38 +25,44 @@ def outputs_at(model: nn.Module, inputs: Tensor, purpose: str) -> Iterator[tuple
         raise ValueError(
             f"{purpose} differentiates by the inputs. Pass a non-empty batch as one float tensor."
         )
-    if any(
-        getattr(layer, "running_mean", 0) is None and "Batch" in type(layer).__name__
-        for layer in module.modules()
-    ):
-        raise ValueError(
-            f"{purpose} needs independent examples, but a BatchNorm without running statistics mixes the "
-            "batch. Use track_running_stats=True or another normalisation."
-        )
+    for layer in () if training else module.modules():
+        if "Batch" in type(layer).__name__ and getattr(layer, "running_mean", 0) is None:
+            raise ValueError(
+                f"{purpose} needs independent examples, but a BatchNorm without running statistics mixes the "
+                "batch. Use track_running_stats=True or another normalisation."
+            )
+    with torch.inference_mode(False), torch.enable_grad():
+        return twin(module, training=training)
+
+
+@contextmanager
+def outputs_at(
+    stand_in: nn.Module,
+    inputs: Tensor,
+    purpose: str,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] = {},
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The inputs and the flattened outputs, joined by a graph even where grad is off."""
     # Neither fused attention nor cuDNN's RNNs have a second derivative.
-    recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
+    recurrent = inputs.is_cuda and any(isinstance(layer, nn.RNNBase) for layer in stand_in.modules())
     with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
         x = inputs.detach().clone().requires_grad_()
-        cudnn, torch.backends.cudnn.enabled = (
-            torch.backends.cudnn.enabled,
-            torch.backends.cudnn.enabled and not recurrent,
-        )
-        try:
-            output = twin(module)(x.clone())  # the first layer may work in place
-        finally:
-            torch.backends.cudnn.enabled = cudnn
-        parts = (
-            output.values()
-            if isinstance(output, dict)
-            else output
-            if isinstance(output, tuple | list)
-            else [output]
-        )
+        with backend_flag(torch.backends.cudnn, "enabled", False) if recurrent else nullcontext():
+            output = stand_in(x.clone(), *args, **kwargs)  # the first layer may work in place
+        parts = _parts(output)
         if not all(isinstance(part, Tensor) and part.shape[:1] == x.shape[:1] for part in parts):
             raise ValueError(
                 f"{purpose} needs outputs whose first axis is the batch, of {len(x)} inputs here."
             )
-        yield x, torch.cat([part.reshape(len(x), -1) for part in parts], dim=1)
+        rows = [part.reshape(len(x), -1) for part in parts]
+        yield x, rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)
+
+
+def _parts(output: Any) -> list[Any]:
+    if isinstance(output, Mapping):
+        return list(output.values())
+    return list(output) if isinstance(output, tuple | list) else [output]
 
 
 def jacobian_rows(x: Tensor, y: Tensor, *, create_graph: bool = False) -> Iterator[Tensor]:
@@ -73,40 +72,3 @@ def jacobian_rows(x: Tensor, y: Tensor, *, create_graph: bool = False) -> Iterat
             total, x, retain_graph=True, create_graph=create_graph, materialize_grads=True
         )
         yield row.reshape(len(x), -1)
-
-
-def lipschitz_lower_bound(model: nn.Module, inputs: Tensor) -> float:
-    """The largest spectral norm of the eval-mode Jacobian at these inputs. The true constant is no lower.
-
-    Args:
-        model: It is left as it is.
-        inputs: A batch, as one float tensor.
-
-    Raises:
-        ValueError: The inputs are not a float batch, or the model mixes its examples.
-
-    >>> layer = nn.Linear(2, 1)
-    >>> layer.weight.data = torch.tensor([[3.0, 4.0]])
-    >>> lipschitz_lower_bound(layer, torch.zeros(4, 2))
-    5.0
-    """
-    batches = inputs.split(_BATCH) if isinstance(inputs, Tensor) and inputs.ndim else [inputs]
-    norms = []
-    for batch in batches:
-        with outputs_at(model, batch, "lipschitz_lower_bound") as (x, y), full_precision(x.device):
-            if y.shape[1] <= _EXACT_OUTPUTS and y.shape[1] * x.numel() <= _JACOBIAN_ENTRIES:
-                jacobians = widen(torch.stack(list(jacobian_rows(x, y)), dim=1))
-                norms.append(singular_values(jacobians).max())
-            else:
-                norms.append(_iterated_norm(x, y))
-    return torch.stack(norms).max().item()
-
-
-def _iterated_norm(x: Tensor, y: Tensor) -> Tensor:
-    """Power iteration on J·Jᵀ, which is a lower bound wherever it stops."""
-    left = fixed_block((1, y.shape[1]), y.dtype, y.device).expand_as(y)
-    for _ in range(_ITERATIONS):
-        left = nn.functional.normalize(left, dim=1).detach().requires_grad_()
-        (right,) = torch.autograd.grad(y, x, left, create_graph=True)
-        (left,) = torch.autograd.grad(right, left, right.detach(), retain_graph=True)
-    return widen(right.detach()).reshape(len(x), -1).norm(dim=1).max()

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves
 
 from .._checks import check_number
-from .._model.wrappers import unwrap
-from .capture import Captured, user_rule
+from .._model.twin import has_own_modes, twin
+from .._model.wrappers import module_at
+from .capture import Captured
 from .flow import LOG_ZERO, Flow, Norms, log_of
 from .rules import RULES, Call, NoBound, joined
+from .user_rules import user_rule
 
 # These read the shape or the dtype of some arguments, and never their values.
 _SHAPE_ONLY = {
@@ -44,6 +47,8 @@ class _Walk:
             trained,
             double,
         )
+        # Going to eval mode may change a tensor, as when it merges a low-rank update.
+        self.evaluated = twin(model) if has_own_modes(model) else model
         self.values: dict[fx.Node, Any] = {}
         self.sharing: dict[fx.Node, list[fx.Node]] = {}  # the nodes that may share its memory
         self.overwritten: dict[fx.Node, fx.Node] = {}
@@ -63,17 +68,15 @@ class _Walk:
     def _source(self, node: fx.Node) -> Any:
         if node.name in self.captured.tensor_names:
             path, _, name = self.captured.tensor_names[node.name].rpartition(".")
-            tensor = getattr(self._module_at(path), name)
-            return tensor if id(tensor) in self.trained else tensor.detach()
+            tensor = getattr(module_at(self.evaluated, path), name)
+            return (
+                tensor
+                if id(getattr(module_at(self.model, path), name, None)) in self.trained
+                else tensor.detach()
+            )
         if node.name in self.captured.constants:
             return self.captured.constants[node.name]
         return Flow(node.name, self.norms, log_of(1.0))
-
-    def _module_at(self, path: str) -> nn.Module:
-        module = self.model
-        for name in filter(None, path.split(".")):
-            module = unwrap(module.get_submodule(name))
-        return module
 
     def _read(self, node: fx.Node) -> Any:
         if node in self.overwritten:
@@ -96,6 +99,7 @@ class _Walk:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), read)
         flows = [value for value in map(read, node.all_input_nodes) if isinstance(value, Flow)]
         try:
+            _refuse_other_targets(node)
             if flows:
                 call = Call(node, dict(fx.node.map_arg(nodes, read)), nodes, self.values)
                 result = self._bound(call, name)
@@ -111,7 +115,9 @@ class _Walk:
         if node.target is operator.getitem:
             flow = self.values[node.args[0]]  # type: ignore[index]
         elif name == "ruled_module":
-            flow = call.x.times(self._ruled_gain(self._module_at(call["path"]), tuple(call.input_shape[1:])))
+            flow = call.x.times(
+                self._ruled_gain(module_at(self.evaluated, call["path"]), tuple(call.input_shape[1:]))
+            )
         elif name in RULES:
             if self._tracks_statistics(call):
                 # Shrinking what comes before only shrinks the running variance, and the bound stays.
@@ -125,7 +131,7 @@ class _Walk:
 
     def _tracks_statistics(self, call: Call) -> bool:
         name = self.captured.tensor_names.get(getattr(call.nodes.get("running_var"), "name", ""))
-        return name is not None and self._module_at(name.rpartition(".")[0]).training
+        return name is not None and module_at(self.model, name.rpartition(".")[0]).training
 
     def _in_double(self, call: Call) -> Call:
         """So that folding rounds nothing away."""
@@ -146,14 +152,33 @@ class _Walk:
         """An in-place write also changes each view of its target, which the graph does not show."""
         schema = getattr(node.target, "_schema", None)
         aliases = schema is not None and any(result.alias_info for result in schema.returns)
-        if not (aliases or "dropout" in name or node.target is operator.getitem):
+        writes = schema is not None and schema.is_mutable
+        if name == "ruled_module" and node.args[1] in self.captured.aliasing:
+            aliases, writes = True, self.captured.aliasing[str(node.args[1])]
+        sources = [source for source in node.all_input_nodes if _shares_memory(node, source)]
+        if aliases or "dropout" in name or node.target is operator.getitem:
+            sources += node.all_input_nodes[:1]
+        if not sources:
             return
-        source: Any = node.args[0]
-        shared = self.sharing[node] = self.sharing.setdefault(source, [source])
-        if schema is not None and schema.is_mutable:
+        shared = list({other: None for source in sources for other in self.sharing.get(source, [source])})
+        self.sharing.update(dict.fromkeys([*shared, node], shared))
+        if writes:
             for other in shared:
                 self.overwritten.setdefault(other, node)
         shared.append(node)
+
+
+def _shares_memory(node: fx.Node, source: fx.Node) -> bool:
+    """As it did while the graph was captured. Not every operation that can return its input says so."""
+    first, second = (
+        {
+            value.untyped_storage()._cdata
+            for value in tree_leaves(n.meta.get("val"))
+            if isinstance(value, Tensor)
+        }
+        for n in (node, source)
+    )
+    return not first.isdisjoint(second)
 
 
 def _name(node: fx.Node) -> str:
@@ -167,6 +192,12 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
         return {}
     given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) | node.kwargs
     return {argument.name: given.get(argument.name, argument.default_value) for argument in schema.arguments}
+
+
+def _refuse_other_targets(node: fx.Node) -> None:
+    arguments = getattr(getattr(node.target, "_schema", None), "arguments", [])
+    if any(argument.alias_info and argument.alias_info.is_write for argument in arguments[1:]):
+        raise NoBound("it writes its result into another tensor, as with out=; write it out of place")
 
 
 def _constant(node: fx.Node, args: Any, kwargs: Any) -> Any:

@@ -1,10 +1,19 @@
 """Running a user's model without leaving a trace in it."""
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._tensors import is_sharded
+from .twin import twin_with
 from .wrappers import is_fully_sharded, unwrap
+
+_T = TypeVar("_T")
 
 
 def runnable(model: object, purpose: str) -> nn.Module:
@@ -20,6 +29,30 @@ def runnable(model: object, purpose: str) -> nn.Module:
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ValueError(f"{purpose} found a lazy layer with no weights yet. Run one forward pass first.")
     return module
+
+
+@contextmanager
+def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
+    """Loaders, augmentations and dropout draw from the global generators, which training must keep."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def differentiable_twin(model: nn.Module, loss: _T) -> tuple[nn.Module, _T]:
+    stand_in, loss = twin_with(model, loss)
+    for layer in stand_in.modules():
+        if isinstance(layer, nn.RNNBase):  # cuDNN has their backward pass only in training mode
+            layer.training, layer.dropout = True, 0.0
+    return stand_in, loss
 
 
 def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:

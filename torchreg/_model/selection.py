@@ -1,7 +1,7 @@
 """Which of a model's tensors a penalty applies to."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 
@@ -30,7 +30,9 @@ class Catalogue:
     def matching(self, option: str, pattern: Pattern) -> list[tuple[int, Slot]]:
         """The slots that match, each with the index of its place. Raises if there are none."""
         if not self.is_named:
-            raise ValueError("include and exclude need names, which bare tensors lack. Pass the model.")
+            raise ValueError(
+                "include, exclude and stacked need names, which bare tensors lack. Pass the model."
+            )
         matches = self._by_name(pattern) if isinstance(pattern, str) else self._by_type(pattern)
         if not matches:
             names = [aliases[0].name for aliases in self.places]
@@ -73,12 +75,22 @@ class Selector:
     exclude: tuple[Pattern, ...] = ()
     biases: bool = False
     norms: bool = False
+    stacked: tuple[Pattern, ...] = ()
+
+    @classmethod
+    def of(
+        cls, include: Patterns, exclude: Patterns, biases: bool = False, norms: bool = False
+    ) -> "Selector":
+        included = None if include is None else as_patterns("include", include)
+        return cls(included, () if exclude is None else as_patterns("exclude", exclude), biases, norms)
 
     def slots(self, catalogue: Catalogue) -> list[Slot]:
         """The chosen slots, frozen ones too, with tied weights once."""
         excluded = {index for p in self.exclude for index, _ in catalogue.matching("exclude", p)}
         included = range(len(catalogue.places)) if self.include is None else self._included(catalogue)
-        candidates = [catalogue.places[index][0] for index in included if index not in excluded]
+        stacked = {index for p in self.stacked for index, _ in catalogue.matching("stacked", p)}
+        firsts = {index: catalogue.places[index][0] for index in included if index not in excluded}
+        candidates = [replace(slot, stacked=True) if i in stacked else slot for i, slot in firsts.items()]
         chosen = [slot for slot in candidates if self._admits(slot)]
         for slot in chosen:
             if any(isinstance(p, nn.UninitializedParameter) for p in slot.parameters.values()):

@@ -31,6 +31,7 @@ class Site:
     layer: nn.Module | None
     tensor: Tensor
     strength: float = 1.0
+    stacked: bool = False  # a stack of matrices over its last two axes
 
     @property
     def layout(self) -> Layout:
@@ -38,7 +39,11 @@ class Site:
 
     def holding(self, tensor: Tensor) -> "Site":
         """The same place with a stand-in for its tensor."""
-        return self if tensor is self.tensor else Site(self.name, self.layer, tensor, self.strength)
+        return (
+            self
+            if tensor is self.tensor
+            else Site(self.name, self.layer, tensor, self.strength, self.stacked)
+        )
 
 
 Sites = Sequence[Site]

@@ -30,6 +30,7 @@ class Slot:
     attribute: str
     parameters: dict[str, Tensor]
     computed: bool = False
+    stacked: bool = False
 
     @property
     def trainable(self) -> bool:
@@ -57,8 +58,8 @@ class Slot:
     def site(self, strength: float = 1.0) -> Site:
         layer = self.owners[-1] if len(self.owners) > 0 else None
         if layer is not None and self.computed:
-            return Site(self.name, layer, _compute(layer, self.attribute), strength)
-        return Site(self.name, layer, self.parameters[self.attribute], strength)
+            return Site(self.name, layer, _compute(layer, self.attribute), strength, self.stacked)
+        return Site(self.name, layer, self.parameters[self.attribute], strength, self.stacked)
 
 
 def find_slots(model: nn.Module) -> list[list[Slot]]:

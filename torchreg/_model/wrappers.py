@@ -1,6 +1,7 @@
 """Finding a user's model inside the wrappers that compile, replicate or shard it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -45,6 +46,13 @@ def unwrap(module: nn.Module) -> nn.Module:
             return unwrap(inner)
     if "_fsdp_wrapped_module" in children:
         refuse_sharding("FSDP1 (FullyShardedDataParallel)")
+    return module
+
+
+def module_at(module: nn.Module, path: str) -> Any:
+    """By a path without the parts that wrappers add."""
+    for name in filter(None, path.split(".")):
+        module = unwrap(module.get_submodule(name))
     return module
 
 

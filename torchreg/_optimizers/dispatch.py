@@ -1,17 +1,19 @@
 """One pair of hooks per optimizer, which takes all of its listeners through the phases of a step."""
 
-import inspect
 from collections.abc import Callable
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial, wraps
 from typing import Any, ClassVar, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from .._tensors import Scalar, host_scalar, outside_autograd
+from .nesting import is_nested
+from .schedule_free import OwnCopy, is_schedule_free
+from .watchdog import Watchdog
 from .wrappers import updater
 
 
@@ -24,6 +26,8 @@ class Scaling(NamedTuple):
 
 class Listener(Protocol):
     """The phases of a step, in their order. A closure that runs again repeats only the next two."""
+
+    writes_weights: bool
 
     def begin_step(self, scaling: Scaling) -> bool:
         """The data's gradients are ready. False sits this step out."""
@@ -57,7 +61,10 @@ class Dispatcher:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.listeners: list[Listener] = []
-        self._hooks: list[RemovableHandle] = []
+        self._undo: list[Callable[[], object]] = []
+        self._wrappers: list[object] = []
+        self._is_in_halves = False
+        self._own_copy = OwnCopy(optimizer) if is_schedule_free(optimizer) else None
         self._active: list[Listener] | None = None
         self._scaling = Scaling()
         lineage = [cls for cls in type(optimizer).__mro__ if cls is not Optimizer]
@@ -65,28 +72,61 @@ class Dispatcher:
         known = any(cls.__module__.startswith(("torch.optim", "torch.distributed")) for cls in lineage)
         self._reads_loss = isinstance(updater(optimizer), LBFGS) or not known
 
-    def add(self, listener: Listener) -> None:
+    def add(self, listener: Listener, wrappers: list[object]) -> None:
+        eager = torch.compiler.disable
         if not self.listeners:
-            eager = torch.compiler.disable
-            self._hooks = [
-                self.optimizer.register_step_pre_hook(eager(self._before)),
+            self._watchdog = Watchdog(self.optimizer, type([*wrappers, self.optimizer][0]).__name__)
+            self._undo = [
+                self.optimizer.register_step_pre_hook(eager(self._before)).remove,
                 # On the inner optimizer, so that ZeRO broadcasts the shrunk weights.
-                updater(self.optimizer).register_step_post_hook(eager(self._after_update)),
-                self.optimizer.register_step_post_hook(eager(self._after)),
+                updater(self.optimizer).register_step_post_hook(eager(self._after_update)).remove,
+                self.optimizer.register_step_post_hook(eager(self._after)).remove,
+                self._watchdog.remove,
+                self._wrappers.clear,
             ]
             self._eager_act = eager(self._act)
+        for wrapper in wrappers:
+            if not any(wrapper is known for known in self._wrappers):
+                self._wrappers.append(wrapper)
+                self._follow(wrapper)
         self.listeners.append(listener)
+
+    def _follow(self, wrapper: object) -> None:
+        if all(callable(getattr(type(wrapper), half, None)) for half in ("first_step", "second_step")):
+            # SAM climbs the gradient before it steps, and a term of the loss would be part of both.
+            for half in ("first_step", "second_step"):
+                vars(wrapper)[half] = self._with_gradient(getattr(wrapper, half), begins=half == "first_step")
+                self._undo.append(partial(vars(wrapper).pop, half, None))
+        elif isinstance(wrapper, Optimizer) and _has_own_hooks(wrapper, self.optimizer):
+            # Lookahead moves the weights again after the inner step.
+            self._undo.append(wrapper.register_step_post_hook(lambda *_: self._project()).remove)
+
+    def _with_gradient(self, half: Callable[..., object], begins: bool) -> Callable[..., object]:
+        @wraps(half)
+        def run(*args: object, **kwargs: object) -> object:
+            if begins or not self._is_in_halves:
+                self._begin()
+            self._is_in_halves = True
+            self._add_gradients(None)
+            return half(*args, **kwargs)
+
+        return run
 
     def remove(self, listener: Listener) -> None:
         if listener in self.listeners:
             self.listeners.remove(listener)
-        while self._hooks and not self.listeners:
-            self._hooks.pop().remove()
+        while self._undo and not self.listeners:
+            self._undo.pop()()
 
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        if _is_nested(optimizer):
+        if is_nested(optimizer):
+            return None
+        self._watchdog.fired()
+        if self._is_in_halves:
+            self._is_in_halves = False
+            self._before_update()
             return None
         self._active = None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -103,43 +143,69 @@ class Dispatcher:
         return lambda: self._eager_act(closure())
 
     def _act(self, loss: Scalar | None) -> Scalar | None:
-        first = self._active is None
-        if self._active is None:
-            self._scaling = _scaling(self.optimizer)
-            skipped = not isinstance(self._scaling.taken, Tensor) and not self._scaling.taken
-            self._active = (
-                []
-                if skipped
-                else [listener for listener in self.listeners if listener.begin_step(self._scaling)]
-            )
+        is_first = self._active is None
+        if is_first:
+            self._begin()
+        loss = self._add_gradients(loss)
+        if is_first:
+            self._before_update()
+        return loss
+
+    def _begin(self) -> None:
+        self._scaling = scaling = _scaling(self.optimizer)
+        skipped = not isinstance(scaling.taken, Tensor) and not scaling.taken
+        self._active = [] if skipped else [each for each in self.listeners if each.begin_step(scaling)]
+
+    def _add_gradients(self, loss: Scalar | None) -> Scalar | None:
         with outside_autograd():
-            for listener in self._active:
+            for listener in self._active or ():
                 if self._reads_loss and loss is not None:
                     loss = listener.add_value(loss)
                 listener.add_gradient(self._scaling)
-            for listener in self._active if first else ():
-                listener.before_update(self._scaling)
         return loss
 
+    def _writing(
+        self, phase: Callable[[OwnCopy], AbstractContextManager[None]]
+    ) -> AbstractContextManager[None]:
+        return nullcontext() if self._own_copy is None else phase(self._own_copy)
+
+    def _writers(self) -> list[Listener]:
+        return [listener for listener in self._active or () if listener.writes_weights]
+
+    def _before_update(self) -> None:
+        if writers := self._writers():
+            with outside_autograd(), self._writing(OwnCopy.before_update):
+                for listener in writers:
+                    listener.before_update(self._scaling)
+
     def _after_update(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if self._active and not _is_nested(optimizer):
-            with outside_autograd():
-                for listener in self._active:
+        if (writers := self._writers()) and not is_nested(optimizer):
+            with outside_autograd(), self._writing(OwnCopy.after_update):
+                for listener in writers:
                     listener.after_update(self._scaling)
 
+    def _project(self) -> None:
+        if writers := self._writers():
+            with outside_autograd(), self._writing(OwnCopy.after_update):
+                for listener in writers:
+                    listener.project()
+
     def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if _is_nested(optimizer):
+        if is_nested(optimizer):
             return
         if self._active is None:
             raise RuntimeError(
                 f"{type(optimizer).__name__}.step never called its closure, so no penalty was applied. "
                 "Run the closure yourself and call step() without it."
             )
-        with outside_autograd():
-            for listener in self._active:
-                listener.project()
+        self._project()
         for listener in self._active:
             listener.end_step(self._scaling)
+
+
+def _has_own_hooks(wrapper: Optimizer, inner: Optimizer) -> bool:
+    hooks = [vars(each).get("_optimizer_step_post_hooks") for each in (wrapper, inner)]
+    return hooks[0] is not None and hooks[0] is not hooks[1]
 
 
 def _scaling(optimizer: Optimizer) -> Scaling:
@@ -148,25 +214,3 @@ def _scaling(optimizer: Optimizer) -> Scaling:
         1.0 if scale is None else host_scalar(scale.reshape(())),
         1.0 if found_inf is None else host_scalar((torch.as_tensor(found_inf) == 0).float().reshape(())),
     )
-
-
-@cache
-def _parents_with_a_step(kind: type) -> list[Any]:
-    return [cls for cls in kind.__mro__ if "step" in vars(cls) and cls is not Optimizer][1:]
-
-
-def _is_nested(optimizer: Optimizer) -> bool:
-    """Whether this is `super().step()`, which fires the hooks again.
-
-    The call stack is asked, because a counter would stay raised after an exception in `step`.
-    """
-    kind: type = type(optimizer)
-    parents = _parents_with_a_step(kind)
-    if not parents or not any(hasattr(parent.step, "hooked") for parent in parents):
-        return False
-    depth, frame = 0, inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper":
-            depth += frame.f_locals.get("self") is optimizer
-        frame = frame.f_back
-    return depth > 1

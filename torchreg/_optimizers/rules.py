@@ -1,4 +1,4 @@
-"""The step size η of each optimizer in torch.optim. A new optimizer is one rule here.
+"""The step size η of each optimizer that we know. A new optimizer is one rule here.
 
 At the optimum the optimizer moves a weight by −η·g, and the prox must undo exactly that. With η = lr,
 the lasso ½(w − 2)² + |w| ends at 1.9 under momentum and at 0 under Adam; its answer is 1.
@@ -23,6 +23,7 @@ class Step(NamedTuple):
     eps: Scalar = 0.0
     root: bool = True
     momentum: float = 0.0
+    reach: float = 1.0  # how far a typical update moves a weight, over lr
 
 
 class NoRule(Exception):
@@ -84,6 +85,26 @@ def _adagrad(group: Group, lr: Scalar, count: Scalar) -> Step:
     return Step(lr / (1 + (count - 1) * group["lr_decay"]), "sum", group["eps"])
 
 
+def _schedule_free_sgd(group: Group, lr: Scalar, count: Scalar) -> Step:
+    return Step(group.get("scheduled_lr", lr))
+
+
+def _schedule_free_adam(group: Group, lr: Scalar, count: Scalar) -> Step:
+    return _adam(group, group.get("scheduled_lr", lr), max(group["k"], 1))
+
+
+def _prodigy(group: Group, lr: Scalar, count: Scalar) -> Step:
+    if group["use_bias_correction"]:
+        raise NoRule("use_bias_correction=True")
+    return Step(lr * group["d"] ** 2, "exp_avg_sq", group["d"] * group["eps"], reach=group["d"])
+
+
+# By name, since these packages need not be installed.
+FOREIGN = {
+    "schedulefree.SGDScheduleFree": InParts(_schedule_free_sgd),
+    "schedulefree.AdamWScheduleFree": InParts(_schedule_free_adam),
+    "prodigyopt.Prodigy": InParts(_prodigy),
+}
 BUILT_IN: dict[type[optim.Optimizer], InParts] = {
     optim.SGD: InParts(_sgd),
     optim.Adam: InParts(_adam),

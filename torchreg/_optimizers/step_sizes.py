@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .._checks import check_number
 from .._step_size import StepSize
 from .._tensors import Scalar, host_scalar, widen
-from .rules import BUILT_IN, Group, InParts, NoRule, Step, learning_rate
+from .rules import BUILT_IN, FOREIGN, Group, InParts, NoRule, Step, learning_rate
 
 Rule = Callable[[Group, Mapping[str, Any]], Scalar]
 
@@ -45,13 +45,24 @@ def register_step_size(optimizer_type: type[Optimizer], rule: Rule) -> None:
     _RULES[optimizer_type] = rule
 
 
+def _rule_of(cls: type) -> Rule | InParts | None:
+    return _RULES.get(cls) or FOREIGN.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}")
+
+
+def rule_owner(kind: type) -> type | None:
+    """The nearest class that has a rule."""
+    return next(filter(_rule_of, kind.__mro__), None)
+
+
 class StepSizes:
     """Reads an optimizer's groups and state afresh in every step."""
 
     def __init__(self, optimizer: Optimizer, precondition: bool) -> None:
         self._optimizer = optimizer
-        inherited = (_RULES[cls] for cls in type(optimizer).__mro__ if cls in _RULES)
-        self._rule = next(inherited, None) if precondition else InParts(learning_rate)
+        owner = rule_owner(type(optimizer))
+        self._rule = None if owner is None else _rule_of(owner)
+        if not precondition:
+            self._rule = InParts(learning_rate)
         self._first_counts: dict[Tensor, float] = {}
 
     def is_per_weight(self, group: Group) -> bool:
@@ -97,7 +108,7 @@ class StepSizes:
         if step.accumulator is None:
             return StepSize(step.rate)
         accumulators = [self._optimizer.state[weight][step.accumulator] for weight in weights]
-        limit = host_scalar(group["lr"]) * (_MOST_STEPS / (1 - step.momentum))
+        limit = host_scalar(group["lr"]) * (_MOST_STEPS * step.reach / (1 - step.momentum))
         return StepSize(step.rate, accumulators, step.eps, step.root, limit)
 
     def _registered(self, rule: Rule, group: Group, weight: Tensor) -> StepSize:

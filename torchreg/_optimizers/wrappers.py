@@ -1,15 +1,26 @@
 """Finding the optimizer that does the work."""
 
+from typing import NamedTuple
+
 from torch.optim import Optimizer
 
 from .._model.wrappers import refuse_deepspeed
 
 
-def unwrap_optimizer(optimizer: object) -> Optimizer:
-    """Lightning, Fabric and Accelerate hand out wrappers whose hooks never fire."""
+class Stack(NamedTuple):
+    """An optimizer, and what wraps it from the outside in."""
+
+    core: Optimizer
+    wrappers: list[object]
+
+
+def unwrap_optimizer(optimizer: object) -> Stack:
+    """A wrapper may step in halves or without hooks, but it ends in the `step` of the optimizer inside."""
+    wrappers: list[object] = []
     refuse_deepspeed(optimizer)
-    if isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        return unwrap_optimizer(inner)
+    while not _is_zero(optimizer) and (inner := _inside(optimizer)) is not None and inner not in wrappers:
+        wrappers.append(optimizer)
+        refuse_deepspeed(optimizer := inner)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"Expected a torch.optim.Optimizer as the third argument, not a {type(optimizer).__name__}."
@@ -18,10 +29,34 @@ def unwrap_optimizer(optimizer: object) -> Optimizer:
         raise ValueError(
             "With overlap_with_ddp=True the update runs outside step(), where no hook sees it. Turn it off."
         )
-    return optimizer
+    if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+        raise ValueError(
+            f"{type(optimizer).__name__} never ran Optimizer.__init__, so it takes no hooks. Attach to each "
+            "optimizer inside it, or add the penalty to the loss."
+        )
+    return Stack(optimizer, wrappers)
+
+
+def _inside(wrapper: object) -> object | None:
+    """The one optimizer that a wrapper holds over the same weights."""
+    named = getattr(wrapper, "optimizer", None)
+    if isinstance(named, Optimizer) or hasattr(named, "param_groups"):
+        return named
+    if not hasattr(wrapper, "param_groups"):
+        return None
+    held = {id(v): v for v in getattr(wrapper, "__dict__", {}).values() if isinstance(v, Optimizer)}
+    covering = [inner for inner in held.values() if _weights(wrapper) <= _weights(inner)]
+    return covering[0] if len(covering) == 1 else None
+
+
+def _weights(optimizer: object) -> set[int]:
+    return {id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+
+
+def _is_zero(optimizer: object) -> bool:
+    return any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(optimizer).__mro__)
 
 
 def updater(optimizer: Optimizer) -> Optimizer:
     """The optimizer that has the state. ZeroRedundancyOptimizer leaves each rank's share to an inner one."""
-    inner = getattr(optimizer, "optim", None)
-    return inner if isinstance(inner, Optimizer) else optimizer
+    return vars(optimizer).get("optim", optimizer) if _is_zero(optimizer) else optimizer

@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import ClassVar, NamedTuple, Self
 
@@ -14,8 +16,10 @@ from .._model.sites import Site, Sites, Weight
 from .._model.slots import Slot
 from .._model.wrappers import Model, Resolved, as_model
 from .._tensors import Scalar, add_up
+from .._terms.compiled import CompiledFormula
 from .._terms.formula import Formula
 from .._terms.memory import Estimation, Memory
+from .._terms.stacks import unstacking
 from .._terms.term import Prox, Term
 
 
@@ -66,12 +70,7 @@ class Penalty(nn.Module):
     ) -> None:
         super().__init__()
         self.strength = strength
-        self._selector = Selector(
-            None if include is None else as_patterns("include", include),
-            () if exclude is None else as_patterns("exclude", exclude),
-            biases,
-            norms,
-        )
+        self._selector = Selector.of(include, exclude, biases, norms)
         self._memory = Memory()
 
     @property
@@ -191,30 +190,40 @@ class WeightPenalty(Penalty):
         is_plain_sum = type(self).omega is WeightPenalty.omega and type(self).forward is Penalty.forward
         return self._by_site(use) if is_plain_sum else super()._lower(use)
 
+    def _stack(self, stacked: Patterns) -> None:
+        if stacked is not None:
+            self._selector = replace(self._selector, stacked=as_patterns("stacked", stacked))
+
     def _by_site(self, use: Use) -> Term:
+        term = self._fastest_term(use)
+        return unstacking(term) if self._selector.stacked else term
+
+    def _fastest_term(self, use: Use) -> Term:
         """Tuned code serves only the methods that it was written for."""
-        plain = self._plain_term()
+        plain = self._plain_term(use)
         if rewrites(self, "value", since="_tuned_term"):
             return plain
         term = self._tuned_term(plain, use)
         if rewrites(self, "prox", since="_tuned_term"):
             term = term._replace(prox=plain.prox, key=None)
         if rewrites(self, "project", since="_tuned_term"):
-            term = term._replace(projections=plain.projections, key=None)
+            term = term._replace(projections=plain.projections, norm=None, key=None)
         return term
 
-    def _plain_term(self) -> Term:
+    def _plain_term(self, use: Use) -> Term:
         """What a parent class says about its own formula does not hold for a rewritten one."""
         elementwise = self._elementwise and not rewrites(self, "value", since="_elementwise")
-        formula = Formula(self._value_at, self._prox_at, self.project, elementwise)
+        kind = partial(CompiledFormula, type(self).__name__) if use.compile else Formula
+        formula = kind(self._value_at, self._prox_at, self.project, elementwise)
         has_prox = type(self).prox is not WeightPenalty.prox and not rewrites(self, "value", since="prox")
         projects = type(self).project is not WeightPenalty.project and not rewrites(self, "value", "project")
         return Term(
             formula.value,
             formula.add_gradient,
             Prox(formula.shrink, self._makes_zeros, self._takes_tensor_steps) if has_prox else None,
-            {"layer": formula.project} if projects else {},
-            self.smooth,
+            projections={"layer": formula.project} if projects else {},
+            compiles=True,
+            smooth=self.smooth,
         )
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:

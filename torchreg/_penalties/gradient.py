@@ -1,22 +1,37 @@
 """A penalty on the model's slope at the data."""
 
+from contextlib import AbstractContextManager
+from functools import reduce
+
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_number
-from .._lipschitz.jacobian import jacobian_rows, outputs_at
+from .._checks import check_choice, check_number
+from .._lipschitz.jacobian import checked, jacobian_rows, outputs_at
 from .._tensors import eagerly, widen
+
+_NAME = "GradientPenalty"
+
+
+def _own_dropout(device: torch.device, draws: bool) -> AbstractContextManager[object]:
+    """A penalty does not move the global generator."""
+    return torch.random.fork_rng(
+        [] if device.type == "cpu" else [device], enabled=draws, device_type=device.type
+    )
 
 
 class GradientPenalty(nn.Module):
     """λ·mean ‖∂f/∂x‖²_F over a batch, or λ·mean (‖∂f/∂x‖_F − target)². Call it as `penalty(model, inputs)`.
 
-    The model runs as in eval mode, so that examples stay independent and nothing in it changes.
-    The value is exact, at the cost of one backward pass per output.
+    Further arguments of the call go to the model, as for a conditional critic. Nothing in the model changes.
 
     Args:
         strength: λ.
         target: The slope to aim for. Without it, any slope is penalised.
+        outputs: "each" is the whole Jacobian, at one backward pass per output. "sum" is the gradient of the
+            summed outputs, at one pass in all, as in WGAN-GP and R1.
+        training: False runs the model as in eval mode, so that examples stay independent. True runs it in
+            its present mode.
 
     Raises:
         ValueError: When called: the inputs are not a float batch, or the model mixes its examples.
@@ -27,22 +42,38 @@ class GradientPenalty(nn.Module):
     16.0
     """
 
-    def __init__(self, strength: float = 1.0, *, target: float | None = None) -> None:
+    outputs, _keeps_the_mode = "each", False  # for one that release 0.1 pickled
+
+    def __init__(
+        self,
+        strength: float = 1.0,
+        *,
+        target: float | None = None,
+        outputs: str = "each",
+        training: bool = False,
+    ) -> None:
         super().__init__()
         self.strength = check_number("strength", strength)
         self.target = None if target is None else check_number("target", target)
+        self.outputs = check_choice("outputs", outputs, ("each", "sum"))
+        self._keeps_the_mode = training  # nn.Module has a `training` of its own
 
     @eagerly
-    def forward(self, model: nn.Module, inputs: Tensor) -> Tensor:
+    def forward(self, model: nn.Module, inputs: Tensor, *args: object, **kwargs: object) -> Tensor:
         differentiable = torch.is_grad_enabled()
-        with outputs_at(model, inputs, "GradientPenalty") as (x, y):
-            squares = widen(x.new_zeros(len(x)))
-            for row in jacobian_rows(x, y, create_graph=differentiable):
-                squares = squares + widen(row).square().sum(1)
+        stand_in = checked(model, inputs, _NAME, self._keeps_the_mode)
+        with (
+            _own_dropout(inputs.device, self._keeps_the_mode),
+            outputs_at(stand_in, inputs, _NAME, args, kwargs) as (x, y),
+        ):
+            rows = jacobian_rows(
+                x, y.sum(1, keepdim=True) if self.outputs == "sum" else y, create_graph=differentiable
+            )
+            squares = reduce(torch.add, (widen(row).square().sum(1) for row in rows))
         if self.target is not None:
             flat = squares == 0  # where the root's slope is infinite
             squares = (squares.masked_fill(flat, 1).sqrt().masked_fill(flat, 0) - self.target).square()
         return self.strength * squares.mean()
 
     def extra_repr(self) -> str:
-        return f"{self.strength:g}, target={self.target}"
+        return f"{self.strength:g}, target={self.target}, outputs={self.outputs!r}"

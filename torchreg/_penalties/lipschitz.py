@@ -6,19 +6,21 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from .._checks import check_number, check_shape
+from .._checks import check_count, check_number, check_shape
 from .._linalg.bounds import is_written_out, padding_gain
 from .._linalg.convolution import Convolution
-from .._linalg.operators import Matrix, Operator, operator_of
+from .._linalg.operators import Operator, operator_of
 from .._linalg.power import spectral_norms
-from .._lipschitz.capture import Captured, capture, structure
+from .._lipschitz.capture import Captured, capture
+from .._lipschitz.staleness import structure
 from .._lipschitz.walk import log_lipschitz
 from .._model.running import runnable
 from .._model.selection import Catalogue, Patterns
 from .._model.wrappers import Model, Resolved
 from .._tensors import eagerly, full_precision, widen
-from .._terms.memory import Estimation, Memory
-from .base import Penalty
+from .._terms.memory import Memory
+from .._terms.term import Term
+from .base import Penalty, Use
 
 
 class Lipschitz(Penalty):
@@ -30,6 +32,7 @@ class Lipschitz(Penalty):
     Args:
         input_shape: One example's shape, without the batch axis.
         target: The L from which the penalty pulls.
+        every: In a hook, the steps for which one gradient is held. It costs a copy of the selected weights.
 
     Raises:
         ValueError: When called: as `lipschitz_bound`.
@@ -40,12 +43,15 @@ class Lipschitz(Penalty):
     1.0
     """
 
+    every = 1
+
     def __init__(
         self,
         strength: float = 1.0,
         *,
         input_shape: Sequence[int],
         target: float = 1.0,
+        every: int = 1,
         include: Patterns = None,
         exclude: Patterns = None,
         biases: bool = False,
@@ -54,6 +60,7 @@ class Lipschitz(Penalty):
         super().__init__(strength, include=include, exclude=exclude, biases=biases, norms=norms)
         self.input_shape = check_shape(input_shape)
         self.target = check_number("target", target, positive=True)
+        self.every = check_count("every", every)
         self._traces = Memory()
 
     @eagerly
@@ -63,9 +70,20 @@ class Lipschitz(Penalty):
         selected = [p for slot in self._selector.slots(Catalogue(module)) for p in slot.parameters.values()]
         like = next(module.parameters(), captured.example)
         with full_precision(like.device):
-            norms = _Estimates(self._memory.estimation(module, self.training))
-            log = log_lipschitz(captured, module, norms, selected)
+            # The first walk only collects the layers, so that their iterations can run together.
+            layers = _Layers()
+            log_lipschitz(captured, module, layers, selected)
+            # Errors multiply along the network, so a layer gets more iterations than in SpectralNorm.
+            found = spectral_norms(
+                layers.operators, *self._memory.estimation(module, self.training), iterations=2
+            )
+            log = log_lipschitz(
+                captured, module, _Layers(dict(zip(layers.operators, found, strict=True))), selected
+            )
         return (log - math.log(self.target)).relu().to(like.device, widen(like.new_empty(0)).dtype)
+
+    def _lower(self, use: Use) -> Term:
+        return super()._lower(use)._replace(every=self.every)
 
     def _captured(self, module: nn.Module) -> Captured:
         cache = self._traces.of(module)
@@ -79,24 +97,29 @@ class Lipschitz(Penalty):
         log_lipschitz(self._captured(module), module, None)
 
     def _options(self) -> dict[str, object]:
-        return {"input_shape": self.input_shape, "target": self.target}
+        return {"input_shape": self.input_shape, "target": self.target} | (
+            {"every": self.every} if self.every > 1 else {}
+        )
 
 
-class _Estimates:
-    """Differentiable norms that follow what `lipschitz_bound` will measure for each layer."""
+class _Layers:
+    """Follows what `lipschitz_bound` measures for each layer. Until it has their norms, it collects them."""
 
-    def __init__(self, estimation: Estimation) -> None:
-        self._estimation = estimation
+    def __init__(self, norms: dict[str, Tensor] | None = None) -> None:
+        self.operators: dict[str, Operator] = {}
+        self._norms = norms
 
-    def dense(self, key: str, matrices: Sequence[Tensor]) -> list[Tensor]:
-        return self._norms({f"{key}/{i}": Matrix(matrix) for i, matrix in enumerate(matrices)})
+    def dense(self, key: str, matrices: Sequence[Tensor]) -> list[float | Tensor]:
+        return [self._norm(f"{key}/{i}", matrix, None) for i, matrix in enumerate(matrices)]
 
-    def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> Tensor:
+    def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> float | Tensor:
         if is_written_out(convolution, weight):
-            return self._norms({key: operator_of(weight, convolution)})[0]
-        unbounded = operator_of(weight, replace(convolution, size=None))
-        return padding_gain(convolution) * self._norms({key: unbounded})[0]
+            return self._norm(key, weight, convolution)
+        gain, norm = padding_gain(convolution), self._norm(key, weight, replace(convolution, size=None))
+        return norm if gain == 1 else gain * norm
 
-    def _norms(self, operators: dict[str, Operator]) -> list[Tensor]:
-        # Errors multiply along the network, so each layer gets more iterations than SpectralNorm gives it.
-        return spectral_norms(operators, *self._estimation, iterations=2)
+    def _norm(self, key: str, weight: Tensor, convolution: Convolution | None) -> float | Tensor:
+        if self._norms is not None:
+            return self._norms[key]
+        self.operators[key] = operator_of(weight, convolution)
+        return 1.0

@@ -75,9 +75,9 @@ def _snapshot(kept: Kept) -> Kept:
     return {name: {key: tensor.clone() for key, tensor in state.items()} for name, state in kept.items()}
 
 
-def scopes(penalty: Penalty) -> list[str]:
-    """The values of `per` for which the penalty has a projection, whatever the model."""
-    return list(penalty._lower(Use([])).projections)
+def term_of(penalty: Penalty) -> Term:
+    """To read what it offers, whatever the model."""
+    return penalty._lower(Use([]))
 
 
 def check_penalty(penalty: object) -> None:

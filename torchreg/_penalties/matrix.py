@@ -5,21 +5,41 @@ from torch import Tensor
 
 from .._linalg.singular import singular_values
 from .._model.layouts import DENSE
+from .._model.selection import Patterns
 from .._model.sites import Site
+from .._model.stock import check_layer
 from .._tensors import Scalar, squared, widen
 from .base import WeightPenalty
 
 
 class _OnMatrix(WeightPenalty):
+    def __init__(
+        self,
+        strength: float = 1.0,
+        *,
+        stacked: Patterns = None,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        biases: bool = False,
+        norms: bool = False,
+    ) -> None:
+        super().__init__(strength, include=include, exclude=exclude, biases=biases, norms=norms)
+        self._stack(stacked)
+
     def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
+        check_layer(site, type(self).__name__)
         return self.value(site.layout.to_rows(tensor))
 
     def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
+        check_layer(site, type(self).__name__)
         return site.layout.from_rows(self.prox(site.layout.to_rows(tensor), step), tensor.shape)
 
 
 class Nuclear(_OnMatrix):
     """λ·Σ singular values. In proximal mode, under SGD, it lowers each layer's rank.
+
+    Args:
+        stacked: Patterns, as in `include`, for weights that are stacks of matrices over their last two axes.
 
     >>> Nuclear()(torch.tensor([[3.0, 0.0], [0.0, -1.0]]))
     tensor(4.)
@@ -42,6 +62,9 @@ class Nuclear(_OnMatrix):
 
 class Orthogonal(_OnMatrix):
     """λ·‖G − I‖²_F, where G is the smaller of W·Wᵀ and Wᵀ·W. It pulls every singular value to 1.
+
+    Args:
+        stacked: Patterns, as in `include`, for weights that are stacks of matrices over their last two axes.
 
     >>> Orthogonal()(torch.tensor([[2.0, 0.0, 0.0], [0.0, 1.0, 0.0]]))
     tensor(9.)

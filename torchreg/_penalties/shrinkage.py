@@ -11,7 +11,7 @@ from .._model.selection import Patterns
 from .._tensors import Scalar, squared, widen
 from .._terms.balls import l1_together, l2_together, row_by_row
 from .._terms.shrinkage import shrinkage
-from .._terms.term import Project, Term
+from .._terms.term import Norm, Project, Term
 from .base import Use, WeightPenalty
 
 
@@ -56,9 +56,16 @@ class L1(WeightPenalty):
         return cls(strength, include=include, exclude=exclude, biases=biases, norms=norms)
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
-        projections = {"model": l1_together, **plain.projections, "unit": row_by_row(_project_l1_rows)}
+        projections = {
+            "model": l1_together,
+            **plain.projections,
+            "unit": row_by_row(_project_l1_rows),
+            "input": row_by_row(_project_l1_rows, "input"),
+        }
         term = shrinkage(plain, lambda: (1.0, 0.0), use.compile)
-        return term._replace(projections=projections, key="L1")
+        return term._replace(
+            projections=projections, norm=Norm(1, lambda rows: rows.abs().sum(1, keepdim=True)), key="L1"
+        )
 
 
 def _project_l1_rows(rows: Tensor, bound: float) -> Tensor:
@@ -114,8 +121,11 @@ class L2(WeightPenalty):
             "model": together,
             **plain.projections,
             "unit": row_by_row(_project_l2_rows),
+            "input": row_by_row(_project_l2_rows, "input"),
         }
-        return term._replace(projections=projections, key="L2")
+        return term._replace(
+            projections=projections, norm=Norm(2, lambda rows: squared(rows).sum(1, keepdim=True)), key="L2"
+        )
 
 
 def _project_l2_rows(rows: Tensor, bound: float) -> Tensor:

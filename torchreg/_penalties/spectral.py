@@ -13,7 +13,7 @@ from .._model.sites import Site
 from .._model.wrappers import Resolved
 from .._terms.memory import Estimation, Memory
 from .._terms.spectral import Calls, Spectra
-from .._terms.term import Term
+from .._terms.term import Norm, Term
 from .base import Use, WeightPenalty
 
 
@@ -27,6 +27,9 @@ class SpectralNorm(WeightPenalty):
             padding. Without it, the input is taken as unbounded.
         iterations: Power iterations per training call. The first call, and any in eval mode or
             without grad, converge.
+        every: In a hook, the steps for which one gradient is held. It costs a copy of the selected weights.
+        stacked: Patterns, as in `include`, for weights that are stacks of matrices over their last two axes,
+            such as a mixture's experts. Each matrix counts as a layer.
 
     Raises:
         ValueError: When called with an `input_shape`: the model does not run on it, or is sharded.
@@ -40,6 +43,8 @@ class SpectralNorm(WeightPenalty):
     3.0
     """
 
+    every = 1
+
     def __init__(
         self,
         strength: float = 1.0,
@@ -48,16 +53,20 @@ class SpectralNorm(WeightPenalty):
         conv: str = "operator",
         input_shape: Sequence[int] | None = None,
         iterations: int = 1,
+        every: int = 1,
+        stacked: Patterns = None,
         include: Patterns = None,
         exclude: Patterns = None,
         biases: bool = False,
         norms: bool = False,
     ) -> None:
         super().__init__(strength, include=include, exclude=exclude, biases=biases, norms=norms)
+        self._stack(stacked)
         self.squared = squared
         self.conv = check_choice("conv", conv, ("operator", "reshape"))
         self.input_shape = None if input_shape is None else check_shape(input_shape)
         self.iterations = check_count("iterations", iterations)
+        self.every = check_count("every", every)
         self._traces = Memory()
         if conv == "reshape" and input_shape is not None:
             raise ValueError(
@@ -85,7 +94,12 @@ class SpectralNorm(WeightPenalty):
 
         spectra = Spectra(self, estimation, lambda: self._calls(use.model))
         return plain._replace(
-            value=spectra.value, add_gradient=spectra.add_gradient, projections={"layer": spectra.project}
+            value=spectra.value,
+            add_gradient=spectra.add_gradient,
+            projections={"layer": spectra.project},
+            norm=Norm(2 if self.squared else 1),
+            every=self.every,
+            compiles=False,
         )
 
     def _calls(self, model: Resolved) -> Calls:
@@ -104,5 +118,9 @@ class SpectralNorm(WeightPenalty):
 
     def _options(self) -> dict[str, object]:
         options = {"squared": self.squared, "conv": self.conv, "input_shape": self.input_shape}
-        defaults = {"squared": True, "conv": "operator", "input_shape": None, "iterations": 1}
-        return {k: v for k, v in (options | {"iterations": self.iterations}).items() if v != defaults[k]}
+        defaults = {"squared": True, "conv": "operator", "input_shape": None, "iterations": 1, "every": 1}
+        return {
+            k: v
+            for k, v in (options | {"iterations": self.iterations, "every": self.every}).items()
+            if v != defaults[k]
+        }

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from .._linalg.balls import ball_threshold, excess, rescaling, soft_threshold
-from .._linalg.groups import group_norms, shrink_groups
+from .._linalg.groups import group_norms
 from .._model.sites import Site, Sites, tensors_of
 from .._tensors import local, sum_shards, whole
 from .formula import write
-from .term import Project
+from .term import Norm, Project, Value
 
 
 def row_by_row(project_rows: Callable[[Tensor, float], Tensor], by: str = "output") -> Project:
@@ -28,6 +29,23 @@ def site_by_site(project_together: Project) -> Project:
             project_together([site], bound)
 
     return project
+
+
+def fill(norm: Norm, value: Value, sites: Sites, bound: float, per: str) -> None:
+    """Scales the sites, which are inside the ball, up to its surface. Zeros stay."""
+
+    def factor(omega: Tensor) -> Tensor:
+        return torch.where(omega > 0, (bound / omega) ** (1 / norm.degree), 1)
+
+    if norm.of_rows is not None and per in ("unit", "input"):
+        of_rows = norm.of_rows
+        row_by_row(lambda rows, _: rows * factor(of_rows(rows)), norm.unit if per == "unit" else per)(
+            sites, bound
+        )
+    else:
+        common = factor(value(sites))
+        for part in map(local, tensors_of(sites)):
+            part.mul_(common.to(part.device))
 
 
 def l1_together(sites: Sites, bound: float) -> None:
@@ -51,10 +69,13 @@ def groups_together(by: str, sites: Sites, bound: float) -> None:
         groups = _rows(site, by)
         parts.append(partial(excess, group_norms(groups).flatten(), cost=math.sqrt(groups.shape[1])))
     threshold, rescale = ball_threshold(parts, bound)
-    for site in sites:
+    for site in sites if threshold > 0 else ():
         groups = _rows(site, by)
-        shrunk = shrink_groups(groups, math.sqrt(groups.shape[1]) * threshold.item())
-        _write_rows(site, rescale.item() * shrunk, by)
+        norms = group_norms(groups)
+        # The same subtraction as in `excess`, so that the rescaling makes up for its rounding.
+        left = (norms - math.sqrt(groups.shape[1]) * threshold.to(norms)).clamp_min(0)
+        inside = rescale.item() * (1 - 4 * torch.finfo(norms.dtype).eps)
+        _write_rows(site, groups * torch.where(left > 0, inside * left / norms, 0), by)
 
 
 def _rows(site: Site, by: str) -> Tensor:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from .._kernels.batching import spans
 from .._linalg.convolution import Convolution
 from .._linalg.effort import Effort
-from .._linalg.operators import Matrix, Operator, operator_of
-from .._linalg.power import estimate, spectral_norms
-from .._model.calls import Call
+from .._linalg.operators import Matrix, Operator, UnboundedConvolution, operator_of
+from .._linalg.power import Estimate, estimate, spectral_norms
 from .._model.layouts import CONVOLUTIONS, DENSE
 from .._model.sites import Site, Sites
+from .._model.stock import check_layer
 from .._tensors import (
     Scalar,
     add_scaled_,
@@ -28,7 +28,7 @@ from .._tensors import (
 )
 from .memory import Estimation
 
-Calls = Mapping[nn.Module, Sequence[Call]]
+Calls = Mapping[nn.Module, Sequence[Convolution]]
 
 
 class Options(Protocol):
@@ -66,6 +66,7 @@ class Spectra:
 
     def _operators(self, site: Site, calls: Calls) -> dict[str, Operator]:
         """One operator for each input size that the layer meets."""
+        check_layer(site, "SpectralNorm")
         name, layer, tensor = site.name, site.layer, widen(whole(site.tensor))
         if tensor.ndim < 2 or (layer is None and not 3 <= tensor.ndim <= 5):
             return {name: Matrix(DENSE.to_rows(tensor))}
@@ -73,32 +74,63 @@ class Spectra:
             return {name: Matrix(site.layout.to_rows(tensor) if tensor.ndim > 2 else tensor)}
         if layer is None:
             return {name: operator_of(tensor, Convolution.of(tensor.shape[2:]))}
-        unbounded = Convolution.of_layer(layer)
         sized = {
-            f"{name}@{index}": operator_of(tensor, unbounded.between(*call))
-            for index, call in enumerate(calls.get(layer, ()))
+            f"{name}@{index}": operator_of(tensor, call) for index, call in enumerate(calls.get(layer, ()))
         }
-        return sized or {name: operator_of(tensor, unbounded)}
+        return sized or {name: operator_of(tensor, Convolution.of_layer(layer))}
 
     def add_gradient(self, sites: Sites, targets: Sequence[Tensor], scale: Scalar) -> None:
-        matrices: list[tuple[Site, Tensor]] = []
-        others: list[tuple[Site, Tensor]] = []
+        """∇σ has a low rank, so for most layers it is added without autograd."""
+        calls = self._calls()
+        direct: dict[str, tuple[Operator, Site, Tensor]] = {}
+        others = []
         for site, target in zip(sites, targets, strict=True):
-            (matrices if self._is_plain_matrix(site) else others).append((site, target))
-        calls = self._calls() if others else {}
+            if (operator := self._direct_operator(site, calls)) is None:
+                others.append((site, target))
+            else:
+                direct[site.name] = operator, site, target
         for span in spans([target for _, target in others]) if others else ():
             self._add_by_autograd(others[span], scale, calls)
-        self._add_outer_products(matrices, scale)
-
-    def _add_outer_products(self, pairs: list[tuple[Site, Tensor]], scale: Scalar) -> None:
-        """For a matrix, ∇σ = u·vᵀ is added in place, with no autograd graph and no full-sized temporary."""
-        matrices = {site.name: Matrix(DENSE.to_rows(widen(site.tensor))) for site, _ in pairs}
-        estimates = estimate(matrices, *self._estimation(), self._options.iterations)
-        for (site, target), matrix, found in zip(pairs, matrices.values(), estimates, strict=True):
+        operators = {name: operator for name, (operator, *_) in direct.items()}
+        estimates = estimate(operators, *self._estimation(), self._options.iterations)
+        for (operator, site, target), found in zip(direct.values(), estimates, strict=True):
             factor = site.strength * scale
-            left = found.left * (found.sigma * (2 * factor) if self._options.squared else factor)
-            rows, columns = (found.right, left) if matrix.flipped else (left, found.right)
-            target.addcmul_(rows.view(-1, *[1] * (target.ndim - 1)), columns.view(target.shape[1:]))
+            if isinstance(operator, UnboundedConvolution):
+                self._add_peak(operator, found, target, factor)
+            elif isinstance(operator, Matrix):
+                left, alpha = self._scaled(found.left, found.sigma, factor)
+                rows, columns = (found.right, left) if operator.flipped else (left, found.right)
+                target.addcmul_(
+                    rows.view(-1, *[1] * (target.ndim - 1)), columns.view(target.shape[1:]), value=alpha
+                )
+
+    def _scaled(self, vector: Tensor, sigma: Tensor, factor: Scalar) -> tuple[Tensor, float]:
+        """factor · dΩ/dσ · vector, as a tensor and a number that the next operation takes for free."""
+        vector, slope = (vector * sigma, 2.0) if self._options.squared else (vector, 1.0)
+        return (vector * factor, slope) if isinstance(factor, Tensor) else (vector, slope * factor)
+
+    def _add_peak(
+        self, operator: UnboundedConvolution, found: Estimate, target: Tensor, factor: Scalar
+    ) -> None:
+        _, sigma, rows, columns = operator.slope(found.left, found.right, found.sigma, found.state)
+        rows, alpha = self._scaled(rows, sigma, factor)
+        is_as_stored = operator.weight.shape[1] == len(target) and max(operator.convolution.phases) == 1
+        if is_as_stored and target.is_contiguous() and target.dtype == rows.dtype:
+            target.view(len(target), -1).addmm_(rows.T, columns, alpha=alpha)
+        else:
+            kernel = (rows.T @ columns).view(operator.weight.shape)
+            target.add_(operator.convolution.from_polyphase(kernel, target.shape), alpha=alpha)
+
+    def _direct_operator(self, site: Site, calls: Calls) -> Operator | None:
+        """For a dense layer, or a convolution without groups on an unbounded input."""
+        tensor, layout = site.tensor, site.layout
+        if is_sharded(tensor) or tensor.is_complex() or tensor.ndim < 2 or site.layer in calls:
+            return None
+        if tensor.ndim > 2 and (
+            layout.inputs_first or (layout.groups > 1 and self._options.conv == "operator")
+        ):
+            return None
+        return self._operators(site, calls)[site.name]
 
     def _add_by_autograd(self, pairs: list[tuple[Site, Tensor]], scale: Scalar, calls: Calls) -> None:
         """Several layers at once, so that they share the iteration's small algebra."""
@@ -108,16 +140,6 @@ class Spectra:
         gradients = torch.autograd.grad(omegas, [leaf.tensor for leaf in leaves])
         for (site, target), gradient in zip(pairs, gradients, strict=True):
             add_scaled_(target, shard_like(gradient, target), site.strength * scale)
-
-    def _is_plain_matrix(self, site: Site) -> bool:
-        tensor = site.tensor
-        if is_sharded(tensor) or tensor.is_complex() or tensor.ndim < 2:
-            return False
-        if tensor.ndim == 2:
-            return True
-        pointwise = getattr(site.layer, "groups", 0) == 1 and tensor.shape[2:].numel() == 1
-        flattens = self._options.conv == "reshape" or (pointwise and not self._options.input_shape)
-        return flattens and not site.layout.inputs_first
 
     def project(self, sites: Sites, bound: float) -> None:
         settled, calls = Estimation(self._estimation().kept, Effort.SETTLE), self._calls()

@@ -22,12 +22,41 @@ Project = Callable[[Sites, float], None]
 """Brings Ω under a bound in place."""
 
 
+class Groups(NamedTuple):
+    """What a prox sets to zero together, as things stand."""
+
+    magnitudes: Tensor  # one for each group, and 0 only if all of it is
+    sizes: Tensor  # what each counts for in a share of zeros
+    masks: Callable[[Tensor], list[tuple[Tensor, Tensor]]]  # from flags by group to each weight and its flags
+
+
+StepOf = Callable[[Tensor], tuple[Scalar, Scalar | None]]
+"""For a weight: λ·η, and the furthest that it may move."""
+
+
+class JointProx(NamedTuple):
+    """The prox of an Ω whose groups span several tensors."""
+
+    weights: Callable[[], list[Tensor]]
+    shrink: Callable[[StepOf], None]
+    groups: Callable[[], Groups]
+
+
 class Prox(NamedTuple):
     shrink: Shrink
     makes_zeros: bool = True
     takes_tensor_steps: bool = True
+    by: str | None = None  # it zeroes whole "output" or "input" units
     # Where its own prox is unstable under momentum: a part for the prox, and the rest for the gradient.
     split: "tuple[Shrink, AddGradient] | None" = None
+
+
+class Norm(NamedTuple):
+    """Of an Ω that is 0 only at 0, and grows by c^degree when the weights are multiplied by c."""
+
+    degree: int
+    of_rows: Callable[[Tensor], Tensor] | None = None  # Ω of each row, as a column
+    unit: str = "output"  # what a row is for per="unit"
 
 
 class Term(NamedTuple):
@@ -36,7 +65,11 @@ class Term(NamedTuple):
     value: Value
     add_gradient: AddGradient | None = None  # None for an Ω of the whole network, which autograd derives
     prox: Prox | None = None
+    joint_prox: JointProx | None = None
     projections: Mapping[str, Project] = {}  # by the values of `per` for which it has one
+    norm: Norm | None = None
+    every: int = 1  # a hook takes the gradient afresh every so many steps
+    compiles: bool = False  # whether compile=True does anything
     smooth: bool = False  # in a proximal sum, it goes through the gradient
     key: str | None = None  # terms that share one can run as a single term
 

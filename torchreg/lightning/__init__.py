@@ -189,7 +189,8 @@ class Constrain(_Hook):
     Args:
         penalty: What to keep under the bound.
         bound: The most that `penalty(model)` may be.
-        per: "model", "layer" or "unit", as in `constrain`.
+        per: As in `constrain`.
+        equal: As in `constrain`.
         optimizer_index: The one optimizer to act on. By default, all that hold a selected weight.
         name: The prefix of the logged values and the key in checkpoints; "constraint" by default.
 
@@ -205,12 +206,15 @@ class Constrain(_Hook):
         *,
         bound: float,
         per: str = "model",
+        equal: bool = False,
         optimizer_index: int | None = None,
         name: str | None = None,
     ) -> None:
-        constraint.check_options(penalty, bound, per)
+        constraint.check_options(penalty, bound, per, equal)
         super().__init__(penalty, optimizer_index, name)
-        self.bound, self.per = bound, per
+        self.bound, self.per, self.equal = bound, per, equal
 
     def _attach(self, model: LightningModule, optimizer: Optimizer) -> Handle:
-        return constraint.constrain(self.penalty, model, optimizer, bound=self.bound, per=self.per)
+        return constraint.constrain(
+            self.penalty, model, optimizer, bound=self.bound, per=self.per, equal=self.equal
+        )

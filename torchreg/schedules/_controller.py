@@ -94,6 +94,11 @@ class Training(Protocol):
     def replicas(self) -> ProcessGroup | None:
         """The ranks that hold a copy of the model, where a wrapper says so."""
 
+    def hold_at(self, fraction: float) -> None:
+        """Asks the hook to fix the zeros in the step that reaches this share."""
+
+    def is_holding(self) -> bool: ...
+
     def term_names(self) -> list[str]: ...
 
     def penalised(self) -> list[Tensor]:

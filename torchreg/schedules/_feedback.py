@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._checks import check_number, check_state
-from ._controller import Context, Controller
+from ._controller import Context, Controller, InnerContext
 
 
 class _Feedback(Controller):
@@ -80,7 +80,9 @@ class TargetSparsity(_Feedback):
     λ starts near 0 whatever the penalty's strength, because a strong start can zero the whole network.
 
     Args:
-        fraction: Between 0 and 1.
+        fraction: Between 0 and 1. With `ChannelLasso`, it counts channels.
+        hold: Raises λ slowly, lands on the fraction to the nearest group, keeps those zeros, and ends the
+            penalty. That takes up to about a thousand steps.
 
     Raises:
         ValueError: When attached: the hook makes no exact zeros.
@@ -90,8 +92,11 @@ class TargetSparsity(_Feedback):
     _PROPORTIONAL_GAIN = 4.0
     _SMOOTHING = 0.3
     _FIRST_STRENGTH = 1e-7
+    _FIRST_FELT, _SLOW_GAIN = 1e-4, 0.01
+    hold = False
 
-    def __init__(self, fraction: float) -> None:
+    def __init__(self, fraction: float, *, hold: bool = False) -> None:
+        self.hold = hold
         self.fraction = check_number("fraction", fraction, positive=True, at_most=1.0)
         if self.fraction == 1:
             raise ValueError("fraction is 1, which would zero every weight. Pass a share such as 0.9.")
@@ -102,11 +107,27 @@ class TargetSparsity(_Feedback):
                 "TargetSparsity counts exact zeros, which this hook never produces. "
                 'Use mode="proximal" with a penalty such as L1 or GroupLasso.'
             )
+        if self.hold:
+            if not isinstance(context, InnerContext):
+                raise TypeError("Pass TargetSparsity(hold=True) itself as the schedule of torchreg.attach.")
+            context.training.hold_at(self.fraction)
         return super().start(context) * self._FIRST_STRENGTH / context.strength
 
+    def _rise(self, context: InnerContext) -> float:
+        """Weights answer λ late, so a fast rise would zero what has not been learnt yet."""
+        if context.training.is_holding():
+            return 0.0
+        is_idle = self._log_factor < math.log(self._FIRST_FELT / self._FIRST_STRENGTH)
+        self._log_factor = min(
+            self._log_factor + (self._INTEGRAL_GAIN if is_idle else self._SLOW_GAIN), self._HIGHEST
+        )
+        return math.exp(self._log_factor) * self._FIRST_STRENGTH / context.strength
+
     def update(self, context: Context) -> float:
+        if self.hold and isinstance(context, InnerContext):
+            return self._rise(context)
         density = max(1 - context.sparsity(), (1 - self.fraction) / 10)
         return self._steer(math.log(density / (1 - self.fraction))) * self._FIRST_STRENGTH / context.strength
 
     def __repr__(self) -> str:
-        return f"TargetSparsity({self.fraction:g})"
+        return f"TargetSparsity({self.fraction:g}{', hold=True' * self.hold})"

@@ -1,37 +1,18 @@
 """The validation gradient, taken without a trace."""
 
 import copy
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .._model.twin import twin_with
+from .._model.running import differentiable_twin, own_randomness
 
 Loss = Callable[[Any, Any], Tensor]
 
 _END = object()
-
-
-@contextmanager
-def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
-    """Loaders, augmentations and dropout draw from the global generators, which training must keep."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type):
-        torch.default_generator.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
 
 
 def check_validation(validation: object) -> None:
@@ -93,10 +74,7 @@ def validation_gradient(
 ) -> tuple[Tensor, Sequence[Tensor | None]]:
     """The loss in eval mode, and `scale` times its gradient. Nothing is written to `.grad`."""
     with torch.inference_mode(False), torch.enable_grad(), own_randomness(0, parameters[0].device):
-        stand_in, loss = twin_with(model, loss) if isinstance(model, nn.Module) else (model, loss)
-        for layer in stand_in.modules() if isinstance(stand_in, nn.Module) else ():
-            if isinstance(layer, nn.RNNBase):  # cuDNN has their backward pass only in training mode
-                layer.training, layer.dropout = True, 0.0
+        stand_in, loss = differentiable_twin(model, loss) if isinstance(model, nn.Module) else (model, loss)
         value = loss(stand_in, batch)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

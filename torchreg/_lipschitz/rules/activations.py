@@ -45,6 +45,8 @@ def _leaky_relu(call: Call) -> Flow:
 
 @rule("rrelu")
 def _rrelu(call: Call) -> Flow:
+    if call["training"]:
+        raise NoBound("it stays random in eval mode; pass training=self.training")
     return _with_slopes(call.x, 1, call["lower"], call["upper"])
 
 
@@ -55,6 +57,8 @@ def _prelu(call: Call) -> Flow:
 
 @rule("elu")
 def _elu(call: Call) -> Flow:
+    if call["input_scale"] < 0:
+        raise NoBound("with a negative input_scale it grows exponentially")
     return _with_slopes(call.x, call["scale"], call["alpha"] * call["scale"] * call["input_scale"])
 
 
@@ -67,7 +71,9 @@ def _celu(call: Call) -> Flow:
 
 @rule("softplus")
 def _softplus(call: Call) -> Flow:
-    if call["threshold"] < 20:  # from the default on, the jump is below float32's resolution
+    if (
+        call["threshold"] < 20 or abs(call["beta"]) < 1e-3
+    ):  # from the default on, the jump is below float32's resolution
         raise NoBound("it jumps at a threshold this low")
     return call.x
 

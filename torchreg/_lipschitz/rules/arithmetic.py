@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._tensors import widen
@@ -77,7 +78,13 @@ def _quotient(call: Call) -> Flow:
 
 def _scaled(call: Call, name: str, factor: float | Tensor) -> Flow:
     x = call[name] if call.broadcast(name) == 1 else call[name].times(call.broadcast(name))
-    return x.scaled(call.node.name, widen(factor)) if isinstance(factor, Tensor) else x.sloped(abs(factor))
+    if not isinstance(factor, Tensor):
+        return x.sloped(abs(factor))
+    return x.scaled(call.node.name, widen(factor) if factor.is_floating_point() else factor.to(_wide(call)))
+
+
+def _wide(call: Call) -> torch.dtype:
+    return torch.promote_types(call.node.meta["val"].dtype, torch.float32)
 
 
 @rule("maximum minimum max min")

@@ -78,7 +78,11 @@ def _batch_norm(call: Call) -> Flow:
 @rule("layer_norm group_norm rms_norm")
 def _normalisation(call: Call) -> Flow:
     """Reached where the input has no variance, so it is large but not loose."""
-    eps = torch.finfo(call.node.meta["val"].dtype).eps if call["eps"] is None else call["eps"]
+    eps = (
+        torch.finfo(torch.promote_types(call.node.meta["val"].dtype, torch.float32)).eps
+        if call["eps"] is None
+        else call["eps"]
+    )
     if eps <= 0:
         raise NoBound("eps is 0")
     x = call.x.times(eps**-0.5)

@@ -1,0 +1,173 @@
+"""ChannelLasso, landing on a share of zeros, and keeping them."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn, optim
+from torch.nn.utils import prune
+from torch.testing import assert_close
+
+import torchreg
+from tests.support import assert_same_weights, data_loss, fit_digits, mlp, pair, saved_and_loaded, train
+from torchreg import ChannelLasso, GroupLasso, attach
+from torchreg.schedules import Auto, TargetSparsity
+
+
+def neurons(model):
+    return [torch.cat([layer.weight, layer.bias[:, None]], 1) for layer in model[:-1:2]]
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Sequential(nn.Linear(n, 4), nn.BatchNorm1d(4)) for n in (6, 4))
+        self.head = nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head((self.second(x := self.first(x).relu()) + x).relu())
+
+
+def test_the_groups():
+    model = mlp()
+    assert_close(
+        ChannelLasso(input_shape=(6,))(model),
+        sum(n.shape[1] ** 0.5 * n.norm(dim=1).sum() for n in neurons(model)),
+    )
+    assert_close(
+        ChannelLasso(input_shape=(6,), exclude="2.*")(model), 7**0.5 * neurons(model)[0].norm(dim=1).sum()
+    )
+    model = Residual()
+    tied = torch.stack(
+        [nn.init.normal_(p) for norm in (model.first[1], model.second[1]) for p in norm.parameters()]
+    )
+    assert_close(ChannelLasso(input_shape=(6,))(model), 2 * tied.norm(dim=0).sum())
+
+
+@given(strength=st.floats(0.01, 2), rates=st.tuples(st.floats(0.01, 0.1), st.floats(0.01, 0.1)))
+def test_the_prox_meets_its_optimality_condition_across_parameter_groups(strength, rates, device):
+    torch.manual_seed(0)
+    model = mlp(6, 8, 3, device=device)
+    model[0].weight.data[0] = 3  # so that no channel is spared as the last
+    (before,) = (n.detach() for n in neurons(model))
+    groups = [{"params": [p], "lr": lr} for p, lr in zip(model[0].parameters(), rates, strict=True)]
+    attach(ChannelLasso(strength, input_shape=(6,)), model, optimizer := optim.SGD(groups), mode="proximal")
+    optimizer.step()
+    (after,) = (n.detach() for n in neurons(model))
+    slopes = (before - after) / (strength * 7**0.5 * before.new_tensor([rates[0]] * 6 + [rates[1]]))
+    alive = after.any(1)
+    assert_close(slopes[alive], nn.functional.normalize(after[alive]))
+    assert (slopes[~alive].norm(dim=1) <= 1 + 1e-9).all()
+
+
+def test_each_layer_keeps_a_channel(device):
+    model = mlp(device=device)
+    attach(
+        ChannelLasso(1e3, input_shape=(6,)),
+        model,
+        optimizer := optim.SGD(model.parameters(), 0.1),
+        mode="proximal",
+    )
+    train(model, optimizer, 3)
+    assert [len(torchreg.active(layer, "output")) for layer in model[::2]] == [1, 1, 3]
+
+
+def test_auto_steers_it():
+    model = mlp()
+    auto = Auto(range(100, 104), data_loss)
+    handle = attach(
+        ChannelLasso(input_shape=(6,)),
+        model,
+        optimizer := optim.Adam(model.parameters(), 0.01),
+        mode="proximal",
+        schedule=auto,
+    )
+    train(model, optimizer, [0, 1] * 150)  # the targets are noise
+    assert handle.metrics()["sparsity"] > 0.2
+
+
+def test_before_batchnorm_group_lasso_warns_and_channel_lasso_works(device):
+    layers = nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(576, 10)
+    optimizer = optim.Adam((model := nn.Sequential(*layers).to(device)).parameters(), 0.01)
+    with pytest.warns(UserWarning, match="BatchNorm.*ChannelLasso"):
+        attach(GroupLasso(), model, optimizer, mode="proximal").remove()
+    attach(
+        ChannelLasso(input_shape=(1, 8, 8)),
+        model,
+        optimizer,
+        mode="proximal",
+        schedule=TargetSparsity(0.5, hold=True),
+    )
+    assert fit_digits(model, optimizer, 800, (1, 8, 8)) > 0.85
+    assert torchreg.compact(model, (1, 8, 8))[0].out_channels == 8
+
+
+def chosen_features(seed, steps=1500):
+    torch.manual_seed(seed)
+    x = torch.randn(1000, 50)
+    y = (torch.sin(2 * x[:, 0]) + x[:, 1] * x[:, 2] + x[:, 3].abs() + 0.5 * x[:, 4])[
+        :, None
+    ] + 0.1 * torch.randn(1000, 1)
+    model = mlp(50, 64, 1, dtype=torch.float32, activation=nn.ReLU)
+    optimizer, seen = optim.Adam(model.parameters(), 0.01), []
+    penalty = GroupLasso(by="input", include="0.*")
+    handle = attach(penalty, model, optimizer, mode="proximal", schedule=TargetSparsity(0.9, hold=True))
+    for _ in range(steps):
+        rows = torch.randint(1000, (128,))
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+        if handle.strength == 0:
+            seen.append(tuple(torchreg.active(model[0]).tolist()))
+    return set(seen)
+
+
+def test_hold_finds_the_true_features_and_they_stay():
+    assert chosen_features(0, 900) == {(0, 1, 2, 3, 4)}
+
+
+@pytest.mark.parametrize(("penalty", "slack"), [(torchreg.L1, 0.5), (GroupLasso, 10)])
+@pytest.mark.parametrize("stop", [60, 350])
+def test_hold_lands_on_the_nearest_group_and_resumes(penalty, slack, stop):
+    def start():
+        torch.manual_seed(0)
+        optimizer = optim.SGD((model := mlp(6, 20, 3)).parameters(), 0.3, 0.8)
+        schedule = TargetSparsity(0.37, hold=True)
+        return (
+            model,
+            optimizer,
+            attach(penalty(include="0.*"), model, optimizer, mode="proximal", schedule=schedule),
+        )
+
+    unbroken, second = start(), start()
+    steps = [step % 3 for step in range(600)]
+    train(*unbroken[:2], steps[:stop])
+    for source, target in zip(unbroken, second, strict=True):
+        target.load_state_dict(saved_and_loaded(source.state_dict()))
+    for model, optimizer, handle in (unbroken, second):
+        train(model, optimizer, steps[stop:])
+        assert abs(120 * torchreg.sparsity(model, include="0.*") - 0.37 * 120) <= min(slack, 3)
+        assert handle.strength == 0
+    assert_same_weights(unbroken[0], second[0], 0)
+
+
+def test_keep_zeros_equals_pruning_and_resumes(device):
+    kept, pruned = pair(mlp(device=device))
+    prune.l1_unstructured(pruned[0], "weight", 0.5)
+    optimizers = [optim.AdamW(model.parameters(), 0.01, weight_decay=0.1) for model in (kept, pruned)]
+    kept[0].weight.data *= pruned[0].weight_mask
+    kept[2].bias.data.zero_(), pruned[2].bias.data.zero_()
+    with torchreg.keep_zeros(kept, optimizers[0]) as handle:
+        train(kept, optimizers[0], 3)
+    resumed = torchreg.keep_zeros(other := mlp(device=device), optim.SGD(other.parameters()))
+    resumed.load_state_dict(saved_and_loaded(handle.state_dict()))
+    assert_close(resumed.state_dict()["zeros"], {"0": pruned[0].weight_mask == 0}, check_device=False)
+    train(pruned, optimizers[1], 3)
+    assert_close(data_loss(kept, 9), data_loss(pruned, 9))
+    assert (torchreg.sparsity(kept, include="0.*"), torchreg.sparsity(kept, exclude="0.*")) == (0.5, 0)
+
+
+def test_active_follows_the_layers_axes():
+    layer = nn.ConvTranspose1d(3, 2, 2)
+    layer.weight.data[1], layer.weight.data[:, 0] = 0, 0
+    assert (torchreg.active(layer).tolist(), torchreg.active(layer, "output").tolist()) == ([0, 2], [1])

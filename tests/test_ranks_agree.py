@@ -1,0 +1,114 @@
+"""Two ranks that see different data keep equal weights."""
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing import assert_close
+
+import torchreg
+from tests.auto.ridge import attached, batches, data, loss, network
+from tests.hooks.ranks import on_two_ranks, start, whole, wrap
+from tests.support import assert_values, mlp, train
+from torchreg import L2, attach
+
+
+def replicas(rank, hook):
+    model = nn.parallel.DistributedDataParallel(network())
+    handle = hook(model, optimizer := optim.Adam(model.parameters(), 0.01))
+    for batch in batches(data(480, 10 + rank), 16):
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
+    return [p.detach() for p in model.parameters()], handle.strength
+
+
+def keep_some_zeros(model, optimizer):
+    model.module[0].weight.data[:, :5] = 0
+    return torchreg.keep_zeros(model, optimizer)
+
+
+def refusal():
+    model = wrap("fsdp", start())
+    with pytest.raises(ValueError) as caught:
+        attached(model, optim.SGD(model.parameters()))
+    return str(caught.value)
+
+
+def partial_gradient(mode):
+    mesh = init_device_mesh("cpu", (2,))
+    weight = nn.Parameter(DTensor.from_local(torch.ones(2, 2), mesh, [Replicate()]))
+    weight.grad = DTensor.from_local(torch.zeros(2, 2), mesh, [Partial()])
+    attach(L2(0.5), weight, optimizer := optim.SGD([weight], 0.1), mode=mode)
+    optimizer.step()
+    return whole(weight)
+
+
+def tensor_parallel(parallel):
+    torch.manual_seed(0)
+    model = mlp(6, 20, 18, 3)
+    if parallel:
+        parallelize_module(
+            model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        )
+    optimizer = optim.SGD(model.parameters(), 0.1, foreach=False)
+    attach(
+        torchreg.GroupLasso(0.01) + L2(0.1, biases=True) + torchreg.SpectralNorm(0.1),
+        model,
+        optimizer,
+        mode="proximal",
+    )
+    train(model, optimizer, 3)
+    return [whole(p) for p in model.parameters()]
+
+
+def post_local_sgd():
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+    from torch.distributed.optim import PostLocalSGDOptimizer
+
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = PostLocalSGDOptimizer(optim.SGD([weight], 0.1), PeriodicModelAverager(2))
+    attach(torchreg.L1(0.5), weight, optimizer, mode="proximal")
+    optimizer.step()
+    return weight.detach()
+
+
+def work(rank):
+    validation = batches(data(64 + 32 * rank, rank), 32)
+    lipschitz = torchreg.Lipschitz(0.1, input_shape=(40,), target=0.01)
+    return {
+        "auto": replicas(rank, lambda *args: attached(*args, L2(), "decoupled", validation, every=2)),
+        "lipschitz": replicas(rank, lambda *args: attach(lipschitz, *args)),
+        "budget": replicas(
+            rank, lambda *args: attach(lipschitz, *args, schedule=torchreg.schedules.Budget(1.0))
+        ),
+        "channels": replicas(
+            rank, lambda *args: attach(torchreg.ChannelLasso(0.1, input_shape=(40,)), *args, mode="proximal")
+        ),
+        "zeros": replicas(rank, keep_some_zeros),
+        "refusal": refusal(),
+        "partial": [partial_gradient(mode) for mode in ("gradient", "decoupled")],
+        "tensor parallel": tensor_parallel(True),
+        "post-local": post_local_sgd(),
+    }
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return on_two_ranks(work, tmp_path_factory.mktemp("ranks"))
+
+
+def test_on_two_ranks(ranks):
+    """One test, so that the processes start once."""
+    first, second = ranks
+    for name in ("auto", "lipschitz", "budget", "channels"):
+        assert_close(first[name], second[name], atol=0, rtol=0)
+        assert first[name][1] > 0
+    assert_close(first["zeros"], second["zeros"], atol=0, rtol=0)
+    assert (first["zeros"][0][0] == 0).sum() == 24 * 5
+    assert "disturb its sharding. Use DDP" in first["refusal"]
+    assert_values(torch.stack(first["partial"] + second["partial"]), 0.9)
+    assert_close(first["tensor parallel"], tensor_parallel(False))
+    assert_values(first["post-local"], 0.95)

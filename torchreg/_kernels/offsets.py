@@ -1,0 +1,35 @@
+"""The tuned gradient of Σ F·(w − w₀)²."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._tensors import Scalar
+from .batching import pieces, scratch_like, spans
+
+
+def add(
+    weights: Sequence[Tensor],
+    starts: Sequence[Tensor],
+    factors: Sequence[Tensor],
+    targets: Sequence[Tensor],
+    scale: Scalar,
+) -> None:
+    """target += scale · factor · (weight − start), where no `factors` stand for ones.
+
+    The difference comes first. Two scaled adds would leave rounding at w = w₀, which Adam amplifies.
+    """
+    if weights[0].is_cpu:
+        for tensors in zip(weights, starts, targets, *([factors] if factors else []), strict=True):
+            for weight, start, target, *factor in pieces(*tensors):
+                offset = torch.sub(weight, start, out=scratch_like(weight))
+                target.add_(offset.mul_(*factor) if factor else offset, alpha=float(scale))
+        return
+    for span in spans(weights):
+        differences = torch._foreach_sub(list(weights[span]), list(starts[span]))
+        if factors:
+            torch._foreach_mul_(differences, list(factors[span]))
+        if isinstance(scale, Tensor):
+            torch._foreach_mul_(differences, scale)
+        torch._foreach_add_(list(targets[span]), differences, alpha=1 if isinstance(scale, Tensor) else scale)
