@@ -1,7 +1,6 @@
 """The examples of the README and docs/ run, and their links lead somewhere."""
 
 import inspect
-import os
 import re
 from pathlib import Path
 
@@ -37,14 +36,7 @@ def run(examples):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run(example for example in blocks(page, "python") if "transformers" not in example)
-
-
-@pytest.mark.skipif("TORCHREG_DOWNLOAD" not in os.environ, reason="downloads a pretrained model")
-def test_the_hugging_face_recipe(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    first, *_, last = blocks(ROOT / "docs/recipes.md", "python")
-    run([first, last])
+    run(blocks(page, "python"))
 
 
 def test_the_readme_starts_with_an_example_that_runs_as_pasted(tmp_path, monkeypatch):

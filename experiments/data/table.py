@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
@@ -79,6 +80,10 @@ def _read(path: Path) -> pd.DataFrame:
             f"Row {cells.isna().any(axis=1).idxmax()} of {path} has fewer fields than the header."
         )
     names = cells.iloc[0]
+    if (names == "").sum() > 1:
+        raise UserError(
+            f"The first line of {path} does not name every column. Remove any title above the header."
+        )
     if names.duplicated().any():
         raise UserError(f"{path} has two columns named {names[names.duplicated()].iloc[0]!r}. Rename one.")
     return cells.iloc[1:].set_axis(list(names), axis=1)
@@ -117,6 +122,12 @@ def _targets(column: pd.Series, task: str | None) -> tuple[torch.Tensor, list[st
             f"The column {column.name!r} has {distinct:,} classes in {len(column):,} rows. Choose another."
         )
     codes, classes = pd.factorize(column, sort=True)
+    spellings: dict[str, str] = {}
+    for name in () if is_numeric else classes:
+        folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        # Single letters may differ by case on purpose.
+        if len(folded) > 1 and (other := spellings.setdefault(folded, name)) != name:
+            raise UserError(f"The column {column.name!r} has both {other!a} and {name!a}. Spell them alike.")
     return torch.tensor(codes), [f"{name:g}" if is_numeric else name for name in classes]
 
 

@@ -76,6 +76,8 @@ def test_as_people_save_it(saved):
         (clean() + "80,Oslo", "kind", "Row 122.*fewer fields"),
         (clean() + "80,Oslo,3,4,small,5", "kind", "line 122"),
         (clean().replace("age", "size"), "kind", "two columns named 'size'"),
+        (clean() + "80,Oslo,3,4,Small", "kind", "both 'Small' and 'small'"),
+        ("Houses,,,,\n" + clean(), "kind", "Remove any title"),
         (clean(0), "kind", "no rows"),
         ("", "kind", "Cannot read"),
         (clean().replace("large", "small"), "kind", "fewer than two"),

@@ -1,5 +1,7 @@
 """A step never makes the host wait for the GPU."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -48,3 +50,25 @@ def test_no_host_sync(make, mode, fused):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert handle.step == 22
+
+
+@pytest.mark.parametrize("schedule", [None, lambda step: 1 + step])
+def test_a_cuda_graph_replays_a_fixed_strength_and_refuses_a_schedule(schedule):
+    weight = torch.ones(4, device="cuda", requires_grad=True)
+    weight.grad = torch.zeros_like(weight)
+    torchreg.attach(
+        L2(0.25), weight, optimizer := torch.optim.SGD([weight], 0.1), mode="decoupled", schedule=schedule
+    )
+    refused = pytest.raises(RuntimeError, match="CUDA graph") if schedule else contextlib.nullcontext()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), refused:
+        optimizer.step()
+    graph.replay(), graph.replay()
+    assert weight[0].item() == pytest.approx(1 if schedule else 0.95**2)
+
+
+def test_tf32_does_not_lift_the_lower_bound(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    layer = nn.Linear(128, 128, device="cuda")
+    layer.weight.data = 1.0007 * torch.eye(128, device="cuda")  # TF32 rounds it to 1.00098
+    assert torchreg.lipschitz_lower_bound(layer, torch.ones(32, 128, device="cuda")) <= 1.00071
+    assert torch.backends.cuda.matmul.allow_tf32

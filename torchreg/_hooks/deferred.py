@@ -12,7 +12,9 @@ class Deferred:
     def __init__(self, tensor: Tensor) -> None:
         self._copy = tensor.to("cpu", non_blocking=True)
         self._arrival = (
-            None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device).record_event()
+            None
+            if tensor.device.type == "cpu"
+            else torch.accelerator.current_stream(tensor.device).record_event()
         )
 
     def read(self) -> Any:

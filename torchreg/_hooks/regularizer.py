@@ -209,12 +209,22 @@ class Regularizer(Hook):
     def begin_step(self, scaling: Scaling) -> bool:
         if not super().begin_step(scaling):
             return False
+        if self._is_captured() and (
+            self._schedule is not None or any(p.term.every > 1 for p in self.plan.parts)
+        ):
+            raise RuntimeError(
+                "A CUDA graph would replay this step's λ and gradient forever. Leave out schedule= and "
+                "every=, or run optimizer.step() outside the graph."
+            )
         self.mode.step = self.step
         if isinstance(self._schedule, PerTerm):
             with outside_autograd():
                 self._schedule._observe(self.step, scaling.gradient_scale)
         self.plan.set_strengths(self.strengths())
         return True
+
+    def _is_captured(self) -> bool:
+        return self.plan.parameters[0].is_cuda and torch.cuda.is_current_stream_capturing()
 
     def add_value(self, loss: Scalar) -> Scalar:
         sign = -1 if self.optimizer.param_groups[0].get("maximize") else 1
@@ -256,7 +266,8 @@ class Regularizer(Hook):
 
     def end_step(self, scaling: Scaling) -> None:
         super().end_step(scaling)
-        self._watch.after_step(self.plan, silent=self.mode.has_warned)
+        if not self._is_captured():
+            self._watch.after_step(self.plan, silent=self.mode.has_warned)
         if isinstance(self._schedule, Controller) and scaling.taken and self.penalty.strength:
             self._factor = check_number("The controller's factor", self._schedule.update(self._context()))
 

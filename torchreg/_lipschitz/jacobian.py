@@ -47,7 +47,7 @@ def outputs_at(
     # Neither fused attention nor cuDNN's RNNs have a second derivative.
     recurrent = inputs.is_cuda and any(isinstance(layer, nn.RNNBase) for layer in stand_in.modules())
     with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-        x = inputs.detach().clone().requires_grad_()
+        x = (inputs.clone() if inputs.is_inference() else inputs.detach()).requires_grad_()
         with backend_flag(torch.backends.cudnn, "enabled", False) if recurrent else nullcontext():
             output = stand_in(x.clone(), *args, **kwargs)  # the first layer may work in place
         parts = _parts(output)

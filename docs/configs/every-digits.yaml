@@ -1,0 +1,6 @@
+# What holding the spectral gradient costs in test loss.
+arms:
+  every-1: {penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-2, every: 1}}}
+  every-4: {penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-2, every: 4}}}
+  every-8: {penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-2, every: 8}}}
+  every-16: {penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-2, every: 16}}}
