@@ -15,12 +15,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from torch.nn.parameter import is_lazy
 
 from . import plots, preflight, report, tuning
-from .api import Comparison
 from .arms import Arm
 from .data.loaders import Loaders
 from .data.splits import Problem
 from .importing import search_current_folder
 from .models import has_own_steps
+from .outcome import Comparison
 from .problems import make_problem
 from .records import Run
 from .settings import Settings

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import torchreg
-from tests.support import assert_same_weights
+from tests.support import assert_same_weights, matrices
 from torchreg.schedules import Auto
 from torchreg.transformers import Constrain, Regularize
 
@@ -54,7 +54,8 @@ def test_decoupled_l2_equals_the_trainers_weight_decay_and_is_logged(tmp_path):
     for each in (hooked, plain):
         torch.manual_seed(0)  # for dropout
         each.train()
-    assert_same_weights(hooked.model, plain.model, 1e-5)
+    # Not the biases: a key's has no true gradient, and Adam amplifies its rounding.
+    torch.testing.assert_close(matrices(hooked.model), matrices(plain.model), atol=1e-5, rtol=0)
     assert reported["penalty/L2/value"] == pytest.approx(torchreg.L2(0.25)(hooked.model).item())
     assert hooked.state.log_history[0].keys() >= {"loss", "penalty/L2/strength", "penalty/sparsity"}
 

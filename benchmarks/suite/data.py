@@ -101,9 +101,9 @@ def text(seed: int) -> Parts:
     """Python's language reference, which every installation has, as windows of characters."""
     paragraphs = sorted({" ".join(part.split()) for page in topics.values() for part in page.split("\n\n")})
     order = torch.randperm(len(paragraphs), generator=_random(seed))
-    characters = " ".join(paragraphs[index] for index in order)[:64_000]
+    characters = " ".join(paragraphs[index] for index in order)[:29_000]
     codes = (torch.tensor(list(map(ord, characters))) - ord(" ")).clamp(0, ALPHABET - 1)
-    train, val, test = codes.tensor_split([12_000, 28_000])
+    train, val, test = codes.tensor_split([5000, 13_000])
     strides = ((train, 1), (val, CONTEXT), (test, CONTEXT))
     windows = [part.unfold(0, CONTEXT + 1, stride) for part, stride in strides]
     return [(window[:, :-1], window[:, 1:]) for window in windows]

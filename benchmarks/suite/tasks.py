@@ -25,6 +25,7 @@ class Task:
     sgd: bool = False
     cosine: bool = True
     needs_penalty: bool = True
+    checks: int = 50  # how often in a run early stopping looks at the validation loss
 
 
 L1, L2 = torchreg.L1, torchreg.L2
@@ -42,7 +43,9 @@ DEVELOPMENT = {
         data.waves, partial(mlp, 4, 64, 64, 1, activation=nn.Tanh), L2, "gradient", 1e-3, 2500, 32, lr=0.01
     ),
     "friedman": Task(data.friedman, partial(mlp, 20, 128, 128, 1), L1, "proximal", 1e-3),
-    "fashion-cnn": Task(partial(data.fashion, side=14), networks.batchnorm_cnn, L2, "decoupled", 1.0),
+    "fashion-cnn": Task(
+        partial(data.fashion, side=14), networks.batchnorm_cnn, L2, "decoupled", 3.0, steps=750, checks=15
+    ),
     "ample-regression": Task(
         partial(data.friedman, train=100_000, features=10),
         partial(mlp, 10, 64, 64, 1),
@@ -61,9 +64,17 @@ HELD_OUT = {
     "fashion-mlp": Task(
         partial(data.fashion, side=14), partial(mlp, 196, 256, 256, 10), torchreg.GroupLasso, "gradient", 3e-4
     ),
-    "text": Task(data.text, networks.CharacterModel, L2, "decoupled", 0.3, batch_size=32),
+    "text": Task(data.text, networks.CharacterModel, L2, "decoupled", 1.0, 600, 24, 8e-3, checks=15),
     "fine-tuning": Task(
-        partial(data.fashion, train=500), networks.pretrained, torchreg.L2SP, "decoupled", 3.0, 500, 32, 2e-3
+        partial(data.fashion, train=500),
+        networks.pretrained,
+        torchreg.L2SP,
+        "decoupled",
+        3.0,
+        240,
+        32,
+        2e-3,
+        checks=12,
     ),
     "ample-classes": Task(
         partial(data.logistic, train=100_000, features=20),

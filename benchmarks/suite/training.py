@@ -1,5 +1,6 @@
 """One run of one task, in a plain loop."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -15,8 +16,6 @@ from .tasks import Task
 
 Run = dict[str, float]
 Hook = Callable[[nn.Module, torch.optim.Optimizer, list[Examples]], torchreg.Handle]
-
-_CHECKS = 50  # how often in a run early stopping looks at the validation loss
 
 
 def loss(model: nn.Module, batch: Examples) -> Tensor:
@@ -60,13 +59,15 @@ def train(task: Task, seed: int, hook: Hook | None = None, device: str = "cpu") 
         optimizer = torch.optim.SGD(model.parameters(), task.lr, momentum=0.9)
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, task.steps, 0 if task.cosine else task.lr)
     handle = hook(model, optimizer, _batches(val, task.batch_size)) if hook else None
-    stopped = {"stopped_val": math.inf, "stopped_test": math.inf}
+    best_val, best_state = math.inf, copy.deepcopy(model.state_dict())
     for step, batch in enumerate(islice(_shuffled_forever(training, task.batch_size, seed), task.steps), 1):
         optimizer.zero_grad()
         loss(model, batch).backward()
         optimizer.step()
         decay.step()
-        if step % (task.steps // _CHECKS) == 0 and (now := _mean_loss(model, val)) < stopped["stopped_val"]:
-            stopped = {"stopped_val": now, "stopped_test": _mean_loss(model, test)}
+        if step % (task.steps // task.checks) == 0 and (now := _mean_loss(model, val)) < best_val:
+            best_val, best_state = now, copy.deepcopy(model.state_dict())
     last = {"val": _mean_loss(model, val), "test": _mean_loss(model, test)}
+    model.load_state_dict(best_state)
+    stopped = {"stopped_val": best_val, "stopped_test": _mean_loss(model, test)}
     return last | stopped | {"strength": handle.strength if handle else 0.0}

@@ -20,11 +20,11 @@ from ..events import logger_in
 from ..plots import panels
 from .lab import Lab
 
-WIDTHS = (32, 64, 128)
+WIDTHS = (16, 32, 64)
 METHODS = ("dense", "ChannelLasso", "magnitude pruning", "narrow from scratch")
 
 _SHAPE = (1, 28, 28)
-_BATCH, _LR = 128, 3e-3
+_BATCH, _LR = 64, 5e-3
 
 
 class Block(nn.Module):
@@ -167,7 +167,7 @@ def draw(runs: list[dict[str, Any]]) -> Figure:
 
 
 def run(
-    lab: Lab, steps: int = 3000, fractions: tuple[float, ...] = (0.5, 0.75)
+    lab: Lab, steps: int = 1500, fractions: tuple[float, ...] = (0.55, 0.7)
 ) -> tuple[Figure, dict[str, Any]]:
     source = from_torchvision("fashion-mnist", lab.data_dir)
     assert source.test is not None

@@ -24,7 +24,7 @@ from tests.auto.ridge import (
     network,
     ridge_test_loss,
 )
-from tests.hooks.one_step import each_mode
+from tests.hooks.one_step import MODES, each_mode
 from tests.support import assert_same_weights, digits_mlp, fit_digits, saved_and_loaded
 from torchreg import L1, L2, SpectralNorm
 from torchreg.schedules import Auto
@@ -32,26 +32,44 @@ from torchreg.schedules._search import Search
 from torchreg.schedules._trials import TrialCuts
 
 
-def ridge(make=lambda p: optim.SGD(p, 0.03), backward=lambda value, model: value.backward(), **options):
-    model = nn.Linear(40, 1, bias=False)
-    optimizer = make(model.parameters())
-    handle, decay = (
-        attached(model, optimizer, **options),
-        optim.lr_scheduler.CosineAnnealingLR(optimizer, 600),
-    )
+def descend(model, optimizer, backward=lambda value, model: value.backward()):
+    decay = optim.lr_scheduler.CosineAnnealingLR(optimizer, 600)
     for step in range(600):
         optimizer.zero_grad()
         backward(loss(model, batches(TRAIN, 24)[step % 2]), model)
         optimizer.step()
         decay.step()
+
+
+def ridge(make=lambda p: optim.SGD(p, 0.03), backward=lambda value, model: value.backward(), **options):
+    optimizer = make((model := nn.Linear(40, 1, bias=False)).parameters())
+    handle = attached(model, optimizer, **options)
+    descend(model, optimizer, backward)
     return loss(model, TEST).item(), handle
 
 
-@each_mode
-@pytest.mark.parametrize("make", [lambda p: optim.SGD(p, 0.01, 0.7), lambda p: optim.Adam(p, 0.02)])
+def adam(parameters):
+    return optim.Adam(parameters, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("make", "mode"),
+    [*((lambda p: optim.SGD(p, 0.01, 0.7), mode) for mode in MODES), (adam, "gradient"), (adam, "proximal")],
+)
 def test_it_reaches_the_best_ridge_regression(mode, make):
     assert ridge_test_loss(0) > 1.7 * BEST
     assert ridge(make, mode=mode)[0] <= 1.06 * BEST
+
+
+def test_decoupled_decay_under_adam_is_no_ridge_so_a_grid_is_its_reference():
+    losses = []
+    for decay in (0.6, 2.0, 6.0):
+        optimizer = optim.AdamW(
+            (model := nn.Linear(40, 1, bias=False)).parameters(), 0.02, weight_decay=decay
+        )
+        descend(model, optimizer)
+        losses.append(loss(model, TEST).item())
+    assert ridge(adam, mode="decoupled")[0] <= 1.25 * min(losses)
 
 
 @pytest.mark.parametrize("size", [4, 256])

@@ -23,7 +23,7 @@ COMPLETE = {
 OTHERS = [
     "alexnet",
     "convnext",
-    "efficientnet_b0",
+    "efficientnet",
     "googlenet",
     "inception_v3",
     "mnasnet0_5",
@@ -38,6 +38,9 @@ def build(name):
         "densenet": lambda: models.DenseNet(**COMPLETE["densenet"]),
         "convnext": lambda: models.ConvNeXt(
             [models.convnext.CNBlockConfig(8, 16, 1), models.convnext.CNBlockConfig(16, None, 1)]
+        ),
+        "efficientnet": lambda: models.EfficientNet(
+            [models.efficientnet.MBConvConfig(e, 3, 1, 8, 8, 2) for e in (1, 4)], 0.2
         ),
         "resnext": lambda: models.ResNet(models.resnet.Bottleneck, [1] * 4, groups=4, width_per_group=4),
         "vgg": lambda: nn.Sequential(
