@@ -100,3 +100,35 @@ def test_lightning_tells_logging_steps_and_how_ddp_starts():
         "popen",
         "spawn",
     )
+
+
+def test_hooks_live_in_these_dicts():
+    layer = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(layer.parameters())
+    layer.register_forward_hook(print), optimizer.register_step_post_hook(print)
+    assert (
+        list(layer._forward_hooks.values()) == list(optimizer._optimizer_step_post_hooks.values()) == [print]
+    )
+    assert not optimizer._optimizer_step_pre_hooks
+
+
+def test_a_tensor_tells_its_writes_and_its_memory():
+    view, version = (x := torch.ones(2))[:1], x._version
+    view.mul_(2)
+    assert x._version > version and view.untyped_storage()._cdata == x.untyped_storage()._cdata
+
+
+def test_a_compiled_function_keeps_the_original():
+    assert torch.compile(inspect.isclass, backend="eager")._torchdynamo_orig_callable is not None
+    assert issubclass(torch._dynamo.exc.Unsupported, torch._dynamo.exc.TorchDynamoException)
+
+
+def test_a_persistent_loader_keeps_one_iterator():
+    assert "self._iterator._reset(self)" in inspect.getsource(torch.utils.data.DataLoader.__iter__)
+
+
+def test_trainers_prepare_data_under_these_names():
+    import transformers
+
+    assert not trainer().fit_loop.epoch_loop.val_loop._data_source.is_defined()
+    assert callable(Task._on_before_batch_transfer) and callable(transformers.Trainer._prepare_inputs)

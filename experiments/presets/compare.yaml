@@ -19,7 +19,7 @@ trainer: {}
 arms:
   none: {}
   weight-decay:  # with Adam, this is AdamW at twice the strength
-    penalty: {class_path: L2, init_args: {strength: 3.2, biases: true, norms: true}}
+    penalty: {class_path: L2, init_args: {strength: 1.0, biases: true, norms: true}}
     mode: decoupled
   l2:
     penalty: {class_path: L2, init_args: {strength: 5.7e-3}}

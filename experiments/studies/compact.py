@@ -45,7 +45,7 @@ def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequen
 
 def network(share: float = 1.0) -> nn.Sequential:
     a, b, c = (max(1, round(share * width)) for width in WIDTHS)
-    stem = _convolution(1, a, 3, 2), nn.ReLU()
+    stem = _convolution(1, a, 3, 2), nn.Sequential(nn.ReLU(), nn.AvgPool2d(2))
     blocks = Block(a, a, a, 1), Block(a, b, b, 2), Block(b, c, c, 2)
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(c, 10))
 
@@ -167,7 +167,7 @@ def draw(runs: list[dict[str, Any]]) -> Figure:
 
 
 def run(
-    lab: Lab, steps: int = 1500, fractions: tuple[float, ...] = (0.55, 0.7)
+    lab: Lab, steps: int = 1200, fractions: tuple[float, ...] = (0.55, 0.7)
 ) -> tuple[Figure, dict[str, Any]]:
     source = from_torchvision("fashion-mnist", lab.data_dir)
     assert source.test is not None

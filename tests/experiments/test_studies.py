@@ -109,6 +109,6 @@ def test_the_compact_studys_rivals_get_the_same_size():
     data = torch.randn(140, 1, 28, 28), torch.randint(10, (140,))
     trial = compact.Trial(data, data, steps=2, seed=0)
     pruned, narrow = trial.measured(trial.pruned(0.5)), trial.measured(compact.network(0.5))
-    assert pruned["macs"] == narrow["macs"] == pytest.approx(compact.macs(compact.network()) / 4, rel=0.02)
+    assert pruned["macs"] == narrow["macs"] == pytest.approx(compact.macs(compact.network()) / 4, rel=0.06)
     runs = [pruned | {"method": method, "fraction": 0.5} for method in compact.METHODS]
     assert [len(axis.collections) for axis in compact.draw(runs).axes] == [4, 4]

@@ -11,7 +11,7 @@ from torch import nn
 
 import torchreg
 from tests.lightning_support import Task, trainer
-from tests.support import mlp, train
+from tests.support import data_loss, mlp, train
 from torchreg.lightning import Constrain, Regularize
 from torchreg.schedules import Budget
 from torchreg_experiments.cli import main
@@ -89,3 +89,28 @@ def test_a_pickled_penalty():
     torch.testing.assert_close(stored(model), fresh(model))
     torchreg.attach(stored, model, optimizer := torch.optim.SGD(model.parameters()))
     train(model, optimizer, 1)
+
+
+def newer_hooks():
+    torch.manual_seed(0)
+    model = mlp(6, 4, 3)
+    model[0].weight.data[0] = 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    auto = torchreg.schedules.Auto(range(3), data_loss, every=1)
+    return (
+        model,
+        optimizer,
+        [
+            torchreg.attach(torchreg.L2() + torchreg.SpectralNorm(every=4), model, optimizer, schedule=auto),
+            torchreg.keep_zeros(model, optimizer),
+        ],
+    )
+
+
+def test_the_state_of_auto_held_gradients_and_zeros():
+    stored = torch.load(STORED / "auto-held-zeros.pt", weights_only=True)
+    for handle, state in zip(newer_hooks()[2], stored, strict=True):
+        handle.load_state_dict(state)
+        again = handle.state_dict()
+        assert again.pop("hook") == state.pop("hook")
+        torch.testing.assert_close({key: again[key] for key in state}, state, atol=0, rtol=0)
