@@ -130,5 +130,5 @@ def test_a_persistent_loader_keeps_one_iterator():
 def test_trainers_prepare_data_under_these_names():
     import transformers
 
-    assert not trainer().fit_loop.epoch_loop.val_loop._data_source.is_defined()
+    assert trainer().fit_loop.epoch_loop.val_loop._data_source.name == "val_dataloader"
     assert callable(Task._on_before_batch_transfer) and callable(transformers.Trainer._prepare_inputs)

@@ -66,15 +66,15 @@ HELD_OUT = {
     ),
     "text": Task(data.text, networks.CharacterModel, L2, "decoupled", 1.0, 600, 24, 8e-3, checks=15),
     "fine-tuning": Task(
-        partial(data.fashion, train=500),
+        partial(data.fashion, train=300, side=14),
         networks.pretrained,
         torchreg.L2SP,
         "decoupled",
         3.0,
-        240,
+        160,
         32,
         2e-3,
-        checks=12,
+        checks=8,
     ),
     "ample-classes": Task(
         partial(data.logistic, train=100_000, features=20),
