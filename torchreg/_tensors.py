@@ -48,12 +48,17 @@ def backend_flag(backend: object, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def unrounded(device: torch.device) -> Iterator[None]:
-    """For measurements, which neither autocast nor TF32 may round."""
-    backends = torch.backends
+    """For measurements, which neither autocast nor a lowered float32 precision, such as TF32, may round."""
+    backends: Any = torch.backends
+    by_device = {
+        "cuda": (backends.cuda.matmul, backends.cudnn.conv),
+        "cpu": (backends.mkldnn.matmul, backends.mkldnn.conv),
+    }
     with ExitStack() as stack:
         stack.enter_context(full_precision(device))
-        for backend in (backends.cuda.matmul, backends.cudnn.conv) if device.type == "cuda" else ():  # type: ignore[attr-defined]
-            stack.enter_context(backend_flag(backend, "fp32_precision", "ieee"))
+        for backend in by_device.get(device.type, ()):
+            if backend.fp32_precision not in ("ieee", "none"):
+                stack.enter_context(backend_flag(backend, "fp32_precision", "ieee"))
         yield
 
 

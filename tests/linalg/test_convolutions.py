@@ -112,3 +112,21 @@ def test_the_bound_is_tight_on_a_small_feature_map(device):
     layer.weight.data += 0.02  # smooth kernels, like trained ones, lose the most at the border
     truth = sigma(written_out(layer, (24, 7, 7), layer.weight))
     assert truth <= lipschitz_bound(layer, (24, 7, 7)) <= 1.02 * truth
+
+
+def circular_norm(layer, size):
+    spectrum = torch.fft.fft2(layer.weight.detach().cpu().double(), (size, size)).permute(2, 3, 0, 1)
+    return torch.linalg.matrix_norm(spectrum, 2).max().item()
+
+
+@pytest.mark.parametrize("precision", ["highest", "medium"])
+@pytest.mark.parametrize(("noise", "scale"), [(1, 1), (0, 1), (1e-7, 1), (1e-4, 1), (1, 1e-30), (1, 1e30)])
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_float32_rules_out_no_peak(kernel, noise, scale, precision, device, request):
+    """Near the identity, the frequencies differ by less than float32 can tell."""
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision(precision)
+    layer = nn.Conv2d(24, 24, kernel, padding="same", padding_mode="circular", bias=False).to(device).double()
+    layer.weight.data = scale * (nn.init.dirac_(torch.empty_like(layer.weight)) + noise * layer.weight.data)
+    assert lipschitz_bound(layer, (24, 9, 9)) == pytest.approx(circular_norm(layer, 9), rel=1e-11, abs=0)
+    assert torch.get_float32_matmul_precision() == precision

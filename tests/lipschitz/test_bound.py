@@ -283,3 +283,12 @@ def test_torchvision_models():
     )
     with pytest.raises(ValueError, match=r"(?i)attention"):
         lipschitz_bound(torchvision.models.VisionTransformer(32, 16, 1, 2, 8, 8), (3, 32, 32))
+
+
+@pytest.mark.parametrize("rank", [0, 1, 300])
+def test_a_large_dense_layer_is_proved_to_the_digit(rank, device, monkeypatch):
+    monkeypatch.setattr("torchreg._linalg.bounds._LARGE", 256)
+    layer = nn.Linear(700, 300).to(device)
+    layer.weight.data = (torch.randn(300, rank) @ torch.randn(rank, 700)).to(device)
+    truth = torch.linalg.matrix_norm(layer.weight.double(), 2).item()
+    assert truth <= lipschitz_bound(layer, (700,)) <= truth * (1 + 1e-6)

@@ -1,4 +1,4 @@
-"""Upper bounds on operator norms, in float64 and from full eigendecompositions."""
+"""Upper bounds on operator norms, from eigendecompositions and Cholesky factors."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,25 +10,28 @@ from torch import Tensor
 from .._tensors import with_adjoint
 from .convolution import Convolution, frequency_grid
 from .operators import FiniteConvolution, fixed_block
-from .symbol import Symbol
+from .singular import is_below
+from .symbol import lowest_peak
 
 _WRITTEN_OUT = 1024  # a convolution with at most this many inputs is written out as a matrix
 _LARGE = 2048
+_BLOCK = 256
 _CHAIN_WIDTH = 2048  # the closed form for chains costs the cube of a layer's width
 
 
 def matrix_norm(matrix: Tensor) -> float:
-    matrix = matrix.double()
     return _top_root(_gram(matrix if len(matrix) <= matrix.shape[1] else matrix.T))
 
 
 def _gram(rows: Tensor) -> Tensor:
-    """rows @ rows.T, at about half the work for a large matrix."""
-    gram = rows.new_empty(len(rows), len(rows))
-    for start in range(0, len(rows), 512):
-        block = slice(start, start + 512)
-        gram[block, start:] = rows[block] @ rows[start:].T
-        gram[block.stop :, block] = gram[block, block.stop :].T
+    """rows @ rows.T in float64, at about half the work for a large matrix, and with no copy of it."""
+    gram = rows.new_zeros(len(rows), len(rows), dtype=torch.float64)
+    for columns in rows.split(_BLOCK * 2, dim=1):
+        columns = columns.double()
+        for start in range(0, len(rows), _BLOCK):
+            gram[start : start + _BLOCK, start:].addmm_(columns[start : start + _BLOCK], columns[start:].T)
+    for stop in range(_BLOCK, len(rows), _BLOCK):
+        gram[stop:, stop - _BLOCK : stop] = gram[stop - _BLOCK : stop, stop:].T
     return gram
 
 
@@ -36,25 +39,28 @@ def _top_root(gram: Tensor) -> float:
     if len(gram) >= _LARGE:
         # Lanczos iteration proposes a value, and a Cholesky factor proves it, at a tenth of eigvalsh's cost.
         proposal = _largest_ritz_value(gram) * (1 + 1e-7)
-        gap = -gram
-        gap.diagonal().add_(proposal)
-        if torch.linalg.cholesky_ex(gap).info == 0:
+        if is_below(gram.clone(), proposal):
             return math.sqrt(proposal)
     return math.sqrt(max(torch.linalg.eigvalsh(gram).max().item(), 0.0))
 
 
 def _largest_ritz_value(gram: Tensor) -> float:
-    basis, images, best = fixed_block((8, len(gram)), gram.dtype, gram.device), gram[:0], 0.0
+    """Float32 finds the vector. Its error counts only squared in the value."""
+    rough = (gram / gram.diagonal().max().clamp_min(1e-300)).float()
+    basis, images = fixed_block((8, len(gram)), rough.dtype, gram.device), rough[:0]
     for _ in range(60):
-        images = torch.cat([images, basis[-8:] @ gram])
-        last, best = best, torch.linalg.eigvalsh(images @ basis.T).max().item()
+        images = torch.cat([images, basis[-8:] @ rough])
+        values, vectors = torch.linalg.eigh((images @ basis.T).double())
+        top = vectors[:, -1].float()
+        vector = top @ basis
+        if (top @ images - values[-1] * vector).norm() <= 1e-5 * values[-1]:
+            break
         new = images[-8:]
         for _ in range(2):  # twice, or rounding leaves the rows askew
             new = torch.linalg.qr((new - new @ basis.T @ basis).T).Q.T
         basis = torch.cat([basis, new])
-        if best <= last * (1 + 1e-9):
-            break
-    return best
+    vector = vector.double()
+    return (vector @ gram @ vector / (vector @ vector)).item()
 
 
 def chain_norms(matrices: Sequence[Tensor]) -> list[float]:
@@ -65,13 +71,12 @@ def chain_norms(matrices: Sequence[Tensor]) -> list[float]:
     factors = []
     root = None  # the Cholesky factor of M; None stands for the identity
     for index, matrix in enumerate(matrices):
-        matrix = matrix.double()
         if root is not None:
-            matrix = torch.linalg.solve_triangular(root, matrix.T, upper=False).T
+            matrix = torch.linalg.solve_triangular(root, matrix.T.double(), upper=False).T
         factors.append(matrix_norm(matrix))
         root = None
         if index + 1 < len(matrices) and len(matrix) <= _CHAIN_WIDTH and factors[-1] > 0:
-            unit = matrix / factors[-1]
+            unit = matrix.double() / factors[-1]
             root = torch.linalg.cholesky(2 * torch.eye(len(unit)).to(unit) - unit @ unit.T)
     return factors
 
@@ -126,18 +131,15 @@ def convolution_norm(convolution: Convolution, weight: Tensor) -> float:
         operator = FiniteConvolution(convolution, weight)
         identity = torch.eye(operator.block_shape[-1]).to(weight)
         return _top_root(torch.cat([operator.gram(rows, {})[1] for rows in identity.split(128)]))
-    symbol = Symbol(convolution.polyphase(weight), convolution.taps)
     if _wraps_exactly(convolution):
         counts = [n // s for n, s in zip(convolution.size, convolution.stride, strict=True)]
-        return _circular_norm(convolution, symbol, counts, offset=0.0)
+        return _circular_norm(convolution, weight, counts, offsets=[0.0])
     gain = padding_gain(convolution)
     if convolution.padding_mode != "zeros":
         padded = tuple(n + sum(sides) for n, sides in zip(convolution.size, convolution.padding, strict=True))
         convolution = replace(convolution, size=padded, padding=((0, 0),) * len(padded))
     # What wraps around meets only zeros, so it may as well change sign: that shifts the grid by a half.
-    counts = _periods(convolution)
-    shifted = _circular_norm(convolution, symbol, counts, offset=0.5)
-    return gain * min(shifted, _circular_norm(convolution, symbol, counts, offset=0.0, enough=shifted))
+    return gain * _circular_norm(convolution, weight, _periods(convolution), offsets=[0.5, 0.0])
 
 
 def _periods(convolution: Convolution) -> list[int]:
@@ -153,10 +155,10 @@ def _periods(convolution: Convolution) -> list[int]:
 
 
 def _circular_norm(
-    convolution: Convolution, symbol: Symbol, counts: Sequence[int], offset: float, enough: float = math.inf
+    convolution: Convolution, weight: Tensor, counts: Sequence[int], offsets: Sequence[float]
 ) -> float:
-    """The largest norm of the symbol on a grid (Sedghi et al., 2019). It stops early on reaching `enough`."""
+    """The largest norm of the symbol on a grid (Sedghi et al., 2019). It takes the best of the offsets."""
     counts = [count if taps > 1 else 1 for count, taps in zip(counts, convolution.taps, strict=True)]
     dilation = [d // math.gcd(s, d) for s, d in zip(convolution.stride, convolution.dilation, strict=True)]
-    frequencies = frequency_grid(counts, offset) * torch.tensor(dilation)
-    return symbol.largest_norm(frequencies, enough)
+    grids = [frequency_grid(counts, offset) * torch.tensor(dilation) for offset in offsets]
+    return lowest_peak(convolution.polyphase(weight), convolution.taps, grids)

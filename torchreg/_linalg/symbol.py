@@ -1,17 +1,20 @@
-"""A certain bound on a convolution's symbol, its matrix at each frequency, over a grid of frequencies."""
+"""A certain bound on a convolution's symbol, its matrix at each frequency, over a grid of frequencies.
+
+Float32 rules out the frequencies that lie clearly below the peak, and float64 measures the few others.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from .convolution import tap_positions
-from .operators import fixed_block
+from .singular import is_below
 
-_CHUNK = 1 << 20  # entries that are held at once
-_POWER_STEPS = 8
+_CHUNK = 1 << 19  # entries that are held at once
 _MOST_CORRELATIONS = 1 << 26  # entries
+_MARGIN = 1e-3  # about a thousand times what float32 rounds away
 
 
 class Symbol:
@@ -19,73 +22,90 @@ class Symbol:
 
     def __init__(self, kernel: Tensor, taps: Sequence[int]) -> None:
         self._kernel, self._positions = kernel, tap_positions(taps).to(kernel)
+        self.per_chunk = max(4, _CHUNK // kernel[..., 0].numel())
+
+    def grams(self, frequencies: Tensor) -> Tensor:
+        """B·Bᴴ, as (frequencies, groups, rows, rows)."""
+        angles, taps = frequencies.to(self._kernel) @ self._positions.T, self._kernel.flatten(0, 2).T
+        symbol = torch.complex(angles.cos() @ taps, angles.sin() @ taps).view(-1, *self._kernel.shape[:3])
+        return symbol @ symbol.mH
+
+
+class _Correlated(Symbol):
+    """B·Bᴴ = Σ_d C_d·exp(iω·d) over the differences d of taps, so no frequency needs a matrix product."""
+
+    def __init__(self, kernel: Tensor, taps: Sequence[int]) -> None:
+        super().__init__(kernel, taps)
         groups, rows, _, count = kernel.shape
-        self._correlations: Tensor | None = None
-        if count <= 16 and count**2 * groups * rows**2 <= _MOST_CORRELATIONS:
-            # B·Bᴴ = Σ_d C_d·exp(iω·d) over the differences d of taps, so no frequency needs a matrix product.
-            by_tap = kernel.permute(3, 0, 1, 2).contiguous()
-            first, second = torch.tril_indices(count, count).to(kernel.device)
-            self._lags, slots = (self._positions[first] - self._positions[second]).unique(
-                dim=0, return_inverse=True
-            )
-            halves = kernel.new_zeros(len(self._lags), groups, rows, rows)
-            for s, t, slot in zip(first.tolist(), second.tolist(), slots.tolist(), strict=True):
-                halves[slot].baddbmm_(by_tap[s], by_tap[t].mT, alpha=0.5 if s == t else 1)
-            self._correlations = torch.stack([halves + halves.mT, halves - halves.mT])
+        by_tap = kernel.permute(3, 0, 1, 2).contiguous()
+        first, second = torch.tril_indices(count, count).to(kernel.device)
+        lags = self._positions[first] - self._positions[second]
+        self._lags, slots = lags.unique(dim=0, return_inverse=True)
+        halves = kernel.new_zeros(len(self._lags), groups, rows, rows)
+        for s, t, slot in zip(first.tolist(), second.tolist(), slots.tolist(), strict=True):
+            halves[slot].baddbmm_(by_tap[s], by_tap[t].mT, alpha=0.5 if s == t else 1)
+        mirrored = halves.mT.contiguous()
+        self._even, self._odd = halves + mirrored, halves.sub_(mirrored)
 
-    def _grams(self, frequencies: Tensor) -> Tensor:
-        """B·Bᴴ for each frequency and group."""
-        if self._correlations is None:
-            angles = frequencies @ self._positions.T
-            parts = (
-                torch.einsum("ft,gmnt->fgmn", wave, self._kernel) for wave in (angles.cos(), angles.sin())
-            )
-            symbol = torch.complex(*parts)
-            return (symbol @ symbol.mH).flatten(0, 1)
-        angles, (even, odd) = frequencies @ self._lags.T, self._correlations
-        gram = torch.complex(angles.cos() @ even.flatten(1), angles.sin() @ odd.flatten(1))
-        return gram.view(-1, *even.shape[-2:])
-
-    def _likely_peak(self, frequencies: Tensor) -> Tensor:
-        """By a few steps of power iteration in float32. A wrong guess costs only time."""
-        kernel = self._kernel.float().flatten(2)
-        phases = torch.exp(1j * (frequencies @ self._positions.T).float())[:, None]
-        x = fixed_block((len(kernel), len(frequencies), 1, kernel.shape[1]), torch.complex64, kernel.device)[
-            :, :, 0
-        ]
-        for _ in range(_POWER_STEPS):
-            image = (_times_real(x, kernel).unflatten(-1, self._kernel.shape[2:]) * phases).sum(
-                -1, keepdim=True
-            )
-            x = _times_real((image * phases.conj()).flatten(-2), kernel.mT)
-            x = x / (norms := torch.linalg.vector_norm(x, dim=-1, keepdim=True)).clamp_min(1e-30)
-        return norms.amax((0, 2))
-
-    def largest_norm(self, frequencies: Tensor, enough: float = math.inf) -> float:
-        """It stops early on reaching `enough`."""
-        frequencies = frequencies.to(self._kernel)
-        if self._kernel.shape[1] >= 128 and len(frequencies) > 1:
-            frequencies = frequencies[self._likely_peak(frequencies).argsort(descending=True)]
-        per_chunk = max(1, _CHUNK // self._kernel[..., 0].numel())
-        record = 0.0
-        for part in filter(len, [frequencies[:1], *frequencies[1:].split(per_chunk)]):
-            grams = self._grams(part)
-            # A Cholesky factor of record·I − G proves that G is below it, at a fraction of eigvalsh's cost.
-            while len(grams := grams[_reach(grams, record)]):
-                # One at a time, since the new record may clear the others. Small ones are quicker together.
-                batch = len(grams) if grams.shape[-1] < 32 else 1
-                record = max(record, torch.linalg.eigvalsh(grams[:batch]).max().item())
-                grams = grams[batch:]
-            if record >= enough**2:
-                break
-        return math.sqrt(record)
+    def grams(self, frequencies: Tensor) -> Tensor:
+        angles = frequencies.to(self._lags) @ self._lags.T
+        gram = torch.complex(angles.cos() @ self._even.flatten(1), angles.sin() @ self._odd.flatten(1))
+        return gram.view(-1, *self._even.shape[1:])
 
 
-def _reach(grams: Tensor, record: float) -> Tensor:
-    gaps = -grams
-    gaps.diagonal(dim1=-2, dim2=-1).add_(record)
-    return torch.linalg.cholesky_ex(gaps).info > 0
+def lowest_peak(kernel: Tensor, taps: Sequence[int], grids: Sequence[Tensor]) -> float:
+    """The symbol's largest norm on the grid where that is smallest, for a kernel in float64."""
+    groups, rows, _, count = kernel.shape
+    suspects = grids[0]
+    longest_row = torch.linalg.vector_norm(kernel, dim=(2, 3)).max().item()
+    if longest_row == 0:
+        return 0.0
+    if count > 1:
+        pays = count <= 16 and count**2 * groups * rows**2 <= _MOST_CORRELATIONS
+        rough = (_Correlated if pays else Symbol)((kernel / longest_row).float(), taps)
+        searches = [_Search(rough, grid.to(kernel.device)) for grid in grids]
+        # A peak only rises as its search goes on, so the other grids need not be searched to the end.
+        while (lowest := min(searches, key=lambda search: search.peak)).advance():
+            pass
+        suspects = lowest.suspects()
+    exact = Symbol(kernel, taps)
+    squares = [torch.linalg.eigvalsh(exact.grams(part)).max() for part in suspects.split(exact.per_chunk)]
+    return math.sqrt(max(squares).item())
 
 
-def _times_real(x: Tensor, matrices: Tensor) -> Tensor:
-    return torch.complex(x.real.contiguous() @ matrices, x.imag.contiguous() @ matrices)
+class _Search:
+    """For the largest eigenvalue of B·Bᴴ on one grid, where the kernel's longest row has length 1."""
+
+    def __init__(self, symbol: Symbol, grid: Tensor) -> None:
+        self._symbol, self._chunks = symbol, _growing_chunks(grid, symbol.per_chunk)
+        self._measured: list[tuple[Tensor, Tensor]] = []  # frequencies, and their largest eigenvalues
+        self.peak = 0.0
+
+    def advance(self) -> bool:
+        """Takes some more frequencies, if any are left."""
+        if (frequencies := next(self._chunks, None)) is None:
+            return False
+        if self._measured:
+            frequencies = frequencies[~is_below(self._symbol.grams(frequencies), self._floor()).all(1)]
+        if len(frequencies):
+            values = torch.linalg.eigvalsh(self._symbol.grams(frequencies)).amax((1, 2))
+            self._measured.append((frequencies, values))
+            self.peak = max(self.peak, values.max().item())
+        return True
+
+    def _floor(self) -> float:
+        return self.peak - _MARGIN * max(self.peak, 1.0)
+
+    def suspects(self) -> Tensor:
+        """The frequencies that rounding may have put below the peak."""
+        return torch.cat([own[values >= self._floor()] for own, values in self._measured])
+
+
+def _growing_chunks(grid: Tensor, most: int) -> Iterator[Tensor]:
+    """In a shuffled order, a chunk half as long as all before it seldom holds a new peak."""
+    order = torch.randperm(len(grid), generator=torch.Generator().manual_seed(0), device="cpu")
+    start = 0
+    while start < len(grid):
+        size = min(max(1, start // 2), most)
+        yield grid[order[start : start + size]]
+        start += size

@@ -11,26 +11,12 @@ from .._linalg.bounds import chain_norms, convolution_norm
 from .._linalg.convolution import Convolution
 from .._model.running import runnable
 from .._model.twin import twin
-from .._tensors import full_precision
+from .._tensors import unrounded
 from .capture import capture
 from .lower import secant
-from .walk import log_lipschitz
+from .walk import checked_layers, log_lipschitz
 
 _PATIENCE = 5.0  # seconds, after which progress is shown
-
-
-class _Counting:
-    """Only checks that every operation has a rule, and counts the layers."""
-
-    total = 0
-
-    def dense(self, key: str, matrices: Sequence[Tensor]) -> list[float]:
-        self.total += len(matrices)
-        return [1.0]
-
-    def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> float:
-        self.total += 1
-        return 1.0
 
 
 class _Certain:
@@ -68,21 +54,27 @@ def lipschitz_bound(model: nn.Module, input_shape: Sequence[int]) -> float:
     """
     module = runnable(model, "lipschitz_bound")
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if tensor.is_complex() or tensor.isnan().any() or (tensor.requires_grad and tensor.isinf().any()):
+        if not _is_usable(tensor):
             raise ValueError(
                 f"{name!r} is complex, NaN or infinite. lipschitz_bound needs real, finite weights."
             )
     captured = capture(module, check_shape(input_shape))
-    with torch.inference_mode(False), torch.no_grad(), full_precision(captured.example.device):
-        log_lipschitz(captured, module, layers := _Counting())  # a refusal should not wait for the norms
-        with tqdm(
-            desc="lipschitz_bound", total=layers.total, unit="layer", delay=_PATIENCE, leave=False
-        ) as bar:
+    with torch.inference_mode(False), torch.no_grad(), unrounded(captured.example.device):
+        layers = checked_layers(captured, module)  # a refusal should not wait for the norms
+        with tqdm(desc="lipschitz_bound", total=layers, unit="layer", delay=_PATIENCE, leave=False) as bar:
             log = log_lipschitz(captured, module, _Certain(bar.update), double=True)
     # Where the bound is attained, a slope measured in the model's own precision must not round above it.
     bound = log.exp().item() * (1 + (1e-12 if captured.example.dtype == torch.float64 else 5e-7))
     _refuse_if_steeper(module, captured.example, bound)
     return bound
+
+
+def _is_usable(tensor: Tensor) -> bool:
+    """A constant, such as a mask, may be infinite."""
+    if tensor.is_complex() or tensor.numel() == 0:
+        return not tensor.is_complex()
+    ends = torch.stack(tensor.detach().aminmax())  # one pass and no temporary; a NaN spreads to both
+    return bool(ends.isfinite().all() if tensor.requires_grad else not ends.isnan().any())
 
 
 def _refuse_if_steeper(model: nn.Module, example: Tensor, bound: float) -> None:

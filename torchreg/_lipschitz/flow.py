@@ -53,7 +53,7 @@ class Flow:
     """
 
     key: str
-    norms: Norms | None  # None only checks that every operation has a rule
+    norms: Norms
     log: Tensor
     weights: tuple[Tensor, ...] = ()  # a chain of matrices, or one kernel
     convolution: Convolution | None = None
@@ -66,9 +66,9 @@ class Flow:
             gains: Sequence[float | Tensor] = []
             if self.diagonal is not None:
                 gains = [self.diagonal.abs().amax()]
-            elif self.norms and self.convolution:
+            elif self.convolution:
                 gains = [self.norms.convolution(self.key, self.convolution, self.weights[0])]
-            elif self.norms and self.weights:
+            elif self.weights:
                 gains = self.norms.dense(self.key, self.weights)
             self._settled.append(reduce(_plus_log, gains, self.log))
         return self._settled[0]

@@ -1,7 +1,7 @@
 """Carries a Lipschitz bound from the input of a captured graph to its output."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
 from .._checks import check_number
+from .._linalg.convolution import Convolution
 from .._model.twin import has_own_modes, twin
 from .._model.wrappers import module_at
 from .capture import Captured
@@ -27,7 +28,7 @@ _REASONS = {"scaled_dot_product_attention": "attention has no Lipschitz constant
 def log_lipschitz(
     captured: Captured,
     model: nn.Module,
-    norms: Norms | None,
+    norms: Norms,
     trained: Iterable[Tensor] = (),
     *,
     double: bool = False,
@@ -36,10 +37,26 @@ def log_lipschitz(
     return _Walk(captured, model, norms, {id(tensor) for tensor in trained}, double).run()
 
 
+def checked_layers(captured: Captured, model: nn.Module) -> int:
+    """Raises if an operation has no rule. Otherwise, the number of norms that a bound needs."""
+    log_lipschitz(captured, model, counting := _Counting())
+    return counting.total
+
+
+class _Counting:
+    total = 0
+
+    def dense(self, key: str, matrices: Sequence[Tensor]) -> list[float]:
+        self.total += len(matrices)
+        return [1.0]
+
+    def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> float:
+        self.total += 1
+        return 1.0
+
+
 class _Walk:
-    def __init__(
-        self, captured: Captured, model: nn.Module, norms: Norms | None, trained: set[int], double: bool
-    ):
+    def __init__(self, captured: Captured, model: nn.Module, norms: Norms, trained: set[int], double: bool):
         self.captured, self.model, self.norms, self.trained, self.double = (
             captured,
             model,

@@ -13,7 +13,7 @@ from .._linalg.operators import Operator, operator_of
 from .._linalg.power import spectral_norms
 from .._lipschitz.capture import Captured, capture
 from .._lipschitz.staleness import structure
-from .._lipschitz.walk import log_lipschitz
+from .._lipschitz.walk import checked_layers, log_lipschitz
 from .._model.running import runnable
 from .._model.selection import Catalogue, Patterns
 from .._model.wrappers import Model, Resolved
@@ -94,7 +94,7 @@ class Lipschitz(Penalty):
 
     def _check(self, model: Resolved) -> None:
         module = runnable(model, "Lipschitz")
-        log_lipschitz(self._captured(module), module, None)
+        checked_layers(self._captured(module), module)
 
     def _options(self) -> dict[str, object]:
         return {"input_shape": self.input_shape, "target": self.target} | (
