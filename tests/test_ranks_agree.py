@@ -18,11 +18,31 @@ from torchreg import L2, attach
 def replicas(rank, hook):
     model = nn.parallel.DistributedDataParallel(network())
     handle = hook(model, optimizer := optim.Adam(model.parameters(), 0.01))
+    return trained(model, optimizer, handle, rank)
+
+
+def trained(model, optimizer, handle, rank):
     for batch in batches(data(480, 10 + rank), 16):
         optimizer.zero_grad()
         loss(model, batch).backward()
         optimizer.step()
     return [p.detach() for p in model.parameters()], handle.strength
+
+
+class MeasuringAtOnce(torchreg.schedules.Budget):
+    def start(self, context):
+        context.omega()
+        return super().start(context)
+
+
+def attached_before_ddp(rank):
+    model = nn.Sequential(nn.BatchNorm1d(40), network()).to(next(network().parameters()).dtype)
+    optimizer, penalty = (
+        optim.Adam(model.parameters(), 0.01),
+        torchreg.Lipschitz(input_shape=(40,), target=0.01),
+    )
+    handle = attach(penalty, model, optimizer, schedule=MeasuringAtOnce(1.0))
+    return trained(nn.parallel.DistributedDataParallel(model), optimizer, handle, rank)
 
 
 def keep_some_zeros(model, optimizer):
@@ -87,6 +107,7 @@ def work(rank):
         "channels": replicas(
             rank, lambda *args: attach(torchreg.ChannelLasso(0.1, input_shape=(40,)), *args, mode="proximal")
         ),
+        "early": attached_before_ddp(rank),
         "zeros": replicas(rank, keep_some_zeros),
         "refusal": refusal(),
         "partial": [partial_gradient(mode) for mode in ("gradient", "decoupled")],
@@ -103,7 +124,7 @@ def ranks(tmp_path_factory):
 def test_on_two_ranks(ranks):
     """One test, so that the processes start once."""
     first, second = ranks
-    for name in ("auto", "lipschitz", "budget", "channels"):
+    for name in ("auto", "lipschitz", "budget", "channels", "early"):
         assert_close(first[name], second[name], atol=0, rtol=0)
         assert first[name][1] > 0
     assert_close(first["zeros"], second["zeros"], atol=0, rtol=0)

@@ -12,7 +12,7 @@ from sklearn.linear_model import ElasticNet, Lasso, LogisticRegression, Ridge
 
 from tests.support import diabetes
 from torchreg_experiments.cli import main
-from torchreg_experiments.studies import compact
+from torchreg_experiments.studies import compact, residual_cnn
 
 
 def study(name):
@@ -108,7 +108,11 @@ def test_the_compact_studys_rivals_get_the_same_size():
     torch.manual_seed(0)
     data = torch.randn(140, 1, 28, 28), torch.randint(10, (140,))
     trial = compact.Trial(data, data, steps=2, seed=0)
-    pruned, narrow = trial.measured(trial.pruned(0.5)), trial.measured(compact.network(0.5))
-    assert pruned["macs"] == narrow["macs"] == pytest.approx(compact.macs(compact.network()) / 4, rel=0.06)
-    runs = [pruned | {"method": method, "fraction": 0.5} for method in compact.METHODS]
+    pruned, narrow = trial.pruned(0.5), residual_cnn.network(0.5)
+    dense = residual_cnn.macs(residual_cnn.network())
+    assert residual_cnn.macs(pruned) == residual_cnn.macs(narrow) == pytest.approx(dense / 4, rel=0.06)
+    assert residual_cnn.share_for(residual_cnn.macs(narrow)) == 0.5
+    (row,) = trial.rows(fractions=())
+    assert row["macs"] == dense and row["latency_ms"] > 0
+    runs = [row | {"method": method} for method in compact.METHODS]
     assert [len(axis.collections) for axis in compact.draw(runs).axes] == [4, 4]

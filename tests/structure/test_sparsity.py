@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn, optim
 from torch.nn.utils import prune
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchreg
 from tests.support import assert_same_weights, data_loss, fit_digits, mlp, pair, saved_and_loaded, train
@@ -100,6 +101,66 @@ def test_before_batchnorm_group_lasso_warns_and_channel_lasso_works(device):
     )
     assert fit_digits(model, optimizer, 800, (1, 8, 8)) > 0.85
     assert torchreg.compact(model, (1, 8, 8))[0].out_channels == 8
+
+
+def macs(model, shape):
+    with FlopCounterMode(display=False) as counter:
+        model.eval()(torch.zeros(1, *shape))
+    return counter.get_total_flops() // 2
+
+
+class Mixed(nn.Module):
+    """With a concatenation, a depthwise convolution, a sum and a flattening."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Conv2d(1, 5, 3, padding=1), nn.Conv2d(1, 4, 1)
+        self.depthwise, self.mix = nn.Conv2d(9, 9, 3, padding=1, groups=9), nn.Conv2d(9, 6, 3, 2, 1)
+        self.inner, self.head = nn.Conv2d(6, 6, 1), nn.Linear(24, 3)
+
+    def forward(self, x):
+        x = self.mix(self.depthwise(torch.cat([self.left(x), self.right(x)], 1).relu()).relu()).relu()
+        return self.head((x + self.inner(x)).flatten(1))
+
+
+def test_counting_macs_weighs_a_channel_by_its_cost():
+    model = mlp(6, 8, 2, 9)
+    first, second = (n.norm(dim=1).sum() for n in neurons(model))
+    scale = (8 * 7 + 2 * 9) / (8 * 8 + 2 * 17)
+    expected = (8 * scale) ** 0.5 * first + (17 * scale) ** 0.5 * second
+    assert_close(ChannelLasso(input_shape=(6,), count="macs")(model), expected)
+
+
+@pytest.mark.parametrize("fraction", [0.3, 0.6])
+def test_hold_lands_on_a_share_of_the_macs(fraction):
+    model, shape = Mixed(), (1, 4, 4)
+    optimizer, penalty = optim.SGD(model.parameters(), 1.0), ChannelLasso(input_shape=shape, count="macs")
+    handle = attach(penalty, model, optimizer, mode="proximal", schedule=TargetSparsity(fraction, hold=True))
+    while handle.strength:
+        optimizer.step()
+    saved = 1 - macs(torchreg.compact(model, shape), shape) / macs(model, shape)
+    assert handle.metrics()["sparsity"] == pytest.approx(saved)
+    assert saved == pytest.approx(fraction, abs=0.06)  # half of the dearest channel
+
+
+@pytest.mark.parametrize(("count", "most"), [("channels", "84.6%"), ("macs", "90.3%")])
+def test_a_fraction_out_of_reach_is_refused(count, most):
+    optimizer = optim.SGD((model := mlp(6, 8, 5, 3)).parameters())
+    penalty = ChannelLasso(input_shape=(6,), count=count)
+    with pytest.raises(ValueError, match=f"at most {most} can go"):
+        attach(penalty, model, optimizer, mode="proximal", schedule=TargetSparsity(0.95, hold=True))
+
+
+def test_a_normalised_layer_keeps_its_scale_on_the_way_to_a_high_fraction():
+    """Its scale costs no loss, so a plain rise of λ would take all of its channels to nearly zero."""
+    blocks = [(nn.Linear(n, 32), nn.BatchNorm1d(32), nn.ReLU()) for n in (64, 32)]
+    optimizer = optim.Adam(
+        (model := nn.Sequential(*blocks[0], *blocks[1], nn.Linear(32, 10))).parameters(), 0.01
+    )
+    schedule = TargetSparsity(0.75, hold=True)
+    handle = attach(ChannelLasso(input_shape=(64,)), model, optimizer, mode="proximal", schedule=schedule)
+    assert fit_digits(model, optimizer, 900) > 0.85
+    assert handle.strength == 0 and model[1].weight[model[1].weight != 0].abs().median() > 0.5
 
 
 def chosen_features(seed, steps=1500):

@@ -1,5 +1,6 @@
 """Gradients that are taken every so many steps, and applied in between too."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from torch import Tensor
@@ -25,16 +26,20 @@ class Held:
 
     def refresh(self, plan: Plan, step: int) -> None:
         self._taken_at = step
-        places = {id(parameter): str(place) for place, parameter in enumerate(plan.parameters)}
         for part in plan.parts:
             if self._is_due(part.name, part.term.every, step):
                 gradients = self._gradients[part.name] = {}
                 for parameters, found in plan.unit_gradients(part, part.term):
-                    gradients.update(zip((places[id(p)] for p in parameters), found, strict=True))
+                    gradients.update(zip((str(plan.place_of[id(p)]) for p in parameters), found, strict=True))
 
-    def of(self, plan: Plan, name: str) -> list[tuple[Tensor, Tensor]]:
-        """Each parameter with ∇Ω for its shard."""
-        return [(plan.parameters[int(place)], local(held)) for place, held in self._gradients[name].items()]
+    def of(self, plan: Plan, name: str) -> list[tuple[int, list[Tensor], list[Tensor]]]:
+        """For each parameter group: its number, its parameters, and ∇Ω for their shards."""
+        by_group: dict[int, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for place, held in self._gradients[name].items():
+            parameters, gradients = by_group[plan.group_of[id(parameter := plan.parameters[int(place)])]]
+            parameters.append(parameter)
+            gradients.append(local(held))
+        return [(group, *lists) for group, lists in by_group.items()]
 
     def state_dict(self) -> State:
         return {
@@ -46,12 +51,10 @@ class Held:
         """Raises if the state does not fit the plan."""
         loaded = cls()
         for name, gradients in state.items():
-            for place, gradient in gradients.items():
-                if int(place) >= len(plan.parameters) or plan.parameters[int(place)].shape != gradient.shape:
-                    raise ValueError(
-                        f"This state holds a gradient of {name} for another model. Start without it."
-                    )
-            loaded._gradients[name] = {k: _like(plan.parameters[int(k)], v) for k, v in gradients.items()}
+            loaded._gradients[name] = {
+                place: _like(plan.parameter_at(place, gradient, f"a gradient of {name} for"), gradient)
+                for place, gradient in gradients.items()
+            }
         return loaded
 
 

@@ -23,8 +23,15 @@ class Inside:
     def replicas(self) -> ProcessGroup | None:
         return self._mode.replicas.group
 
-    def hold_at(self, fraction: float) -> None:
-        self.goal = fraction
+    def aim_at(self, fraction: float, hold: bool) -> None:
+        joint = [part.term.joint_prox for part in self._mode.plan.parts if part.term.joint_prox]
+        tallies = [prox.groups().tally for prox in joint]
+        if tallies and fraction > (most := sum(t.most for t in tallies) / sum(t.total for t in tallies)):
+            raise ValueError(
+                f"TargetSparsity asks for {fraction:.1%}, but at most {most:.1%} can go: each layer keeps a "
+                "channel, and some channels cannot be removed. Ask for less."
+            )
+        self._mode.keeps_scale, self.goal = True, fraction if hold else None
 
     def is_holding(self) -> bool:
         return self.zeros is not None

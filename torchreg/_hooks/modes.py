@@ -1,6 +1,5 @@
 """Applying λ∇Ω in an optimizer step: through the gradient, or straight to the weights."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
@@ -30,6 +29,7 @@ class Mode:
         self.residuals = Residuals()
         self.shrunk: set[int] = set()  # the ids of the parameters that get a prox
         self.makes_zeros = False
+        self.keeps_scale = False  # whether a prox over channels may only shrink them against each other
         self.step = 0
 
     def adopt(self, plan: Plan) -> None:
@@ -98,16 +98,11 @@ class Mode:
         if self._holding and self.held.is_due(self.plan, self.step):
             with self.agreeing():
                 self.held.refresh(self.plan, self.step)
-        found = []
-        for index in self._holding:
-            by_group = defaultdict(list)
-            for parameter, gradient in self.held.of(self.plan, self.plan.parts[index].name):
-                by_group[self.plan.group_of[id(parameter)]].append((parameter, gradient))
-            for group, pairs in by_group.items():
-                found.append(
-                    (self.plan.strengths[index], group, [p for p, _ in pairs], [g for _, g in pairs])
-                )
-        return found
+        return [
+            (self.plan.strengths[index], *in_group)
+            for index in self._holding
+            for in_group in self.held.of(self.plan, self.plan.parts[index].name)
+        ]
 
     def agreeing(self) -> AbstractContextManager[None]:
         """Within it, Ω is the same on every rank."""
@@ -163,9 +158,8 @@ class Decoupled(Mode):
         for batch in self.plan.batches:
             for span, tensors in self.residuals.updating(batch.sites):
                 _descend(batch, span, tensors, rates[batch.group])
-        places = {id(p): place for place, p in enumerate(self.plan.parameters)} if moves else {}
         for strength, group, parameters, gradients in moves:
-            sites = [Site(f"#{places[id(p)]}", None, p) for p in parameters]
+            sites = [Site(f"#{self.plan.place_of[id(p)]}", None, p) for p in parameters]
             for span, tensors in self.residuals.updating(sites):
                 add_all_scaled_(tensors, gradients[span], strength * rates[group])
 

@@ -43,6 +43,7 @@ class Plan:
         everything = list(model.parameters()) if isinstance(model, nn.Module) else model
         # An Ω of the whole network may read any parameter.
         self.parameters = [p for p in everything if id(p) in self.group_of]
+        self.place_of = {id(p): place for place, p in enumerate(self.parameters)}  # states refer to these
         # A layer that the optimizer holds may yet join the model.
         has_strays = len(self.parameters) < len(self.group_of)
         self._modules = list(model.modules()) if has_strays and isinstance(model, nn.Module) else []
@@ -75,6 +76,12 @@ class Plan:
             for run, (_, site) in zip(batch.runs, pairs, strict=True):
                 run.sites.append(site)
         return list(batches.values())
+
+    def parameter_at(self, place: str, stored: Tensor, what: str) -> Tensor:
+        """The one that a state's tensor belongs to. Raises if none fits."""
+        if int(place) >= len(self.parameters) or self.parameters[int(place)].shape != stored.shape:
+            raise ValueError(f"This state holds {what} another model. Start without it.")
+        return self.parameters[int(place)]
 
     def is_current(self) -> bool:
         return (

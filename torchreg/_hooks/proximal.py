@@ -134,7 +134,9 @@ class Proximal(Mode):
                     work.shrink(holding(sites[span], tensors), size.of(span).times(scaling.taken))
         for index, prox in self._joint.items():
             if self.plan.strengths[index]:
-                prox.shrink(partial(self._step_of, self.plan.strengths[index] * scaling.taken))
+                prox.shrink(
+                    partial(self._step_of, self.plan.strengths[index] * scaling.taken), self.keeps_scale
+                )
         self._watch.after_step(self._own)
 
     def groups(self) -> list[Groups]:

@@ -21,11 +21,12 @@ from .handle import Handle
 from .held import Held
 from .hook import Hook
 from .inside import Inside
+from .landing import landing
 from .modes import Decoupled, Gradient
 from .plan import Plan, omega
 from .proximal import Proximal
 from .replicas import Replicas
-from .zeros import Zeros, landing
+from .zeros import Zeros
 
 MODES = {mode.name: mode for mode in (Gradient, Decoupled, Proximal)}
 
@@ -108,6 +109,7 @@ class Regularizer(Hook):
                 )
             self._factor = check_number("The controller's factor", schedule.start(self._context()))
             _controlled.add(self)
+            self.mode.replicas.forget()  # the controller may have measured Ω, and DDP may yet wrap the model
         self.plan.set_strengths(self.strengths())
         if idle := [part.kind for part in self.plan.parts if compile and not part.term.compiles]:
             warnings.warn(
@@ -257,12 +259,13 @@ class Regularizer(Hook):
             self._inside.zeros.clear()
 
     def sparsity(self) -> float:
-        """With a prox over whole channels, it counts those."""
+        """With a prox over whole channels, it counts those, or their MACs."""
         joint = [part.term.joint_prox for part in self.plan.parts if part.term.joint_prox]
         if not joint:
             return super().sparsity()
         with outside_autograd():
-            return torch.cat([prox.groups().magnitudes == 0 for prox in joint]).double().mean().item()
+            groups = [prox.groups() for prox in joint]
+            return sum(g.tally.of(g.magnitudes == 0) for g in groups) / sum(g.tally.total for g in groups)
 
     def end_step(self, scaling: Scaling) -> None:
         super().end_step(scaling)

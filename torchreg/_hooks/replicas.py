@@ -31,6 +31,9 @@ class Replicas:
                 return item.process_group
         return None
 
+    def forget(self) -> None:
+        vars(self).pop("group", None)
+
     @contextmanager
     def with_equal_buffers(self) -> Iterator[None]:
         """Lends every rank the first one's running statistics, which an Ω of the whole network may read."""

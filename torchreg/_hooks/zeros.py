@@ -1,9 +1,8 @@
-"""Keeping zeros at zero: `keep_zeros`, and the end of `TargetSparsity(hold=True)`."""
+"""Keeping zeros at zero: `keep_zeros`, and `TargetSparsity(hold=True)` once it has landed."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -15,23 +14,23 @@ from .._tensors import local, shard_like, whole
 from .handle import Handle
 from .hook import Hook
 from .plan import Plan
-from .proximal import Proximal
 
 
 class Zeros:
     """Masks by the parameter's place in the plan."""
 
     def __init__(self, plan: Plan, masks: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
-        places = {id(parameter): str(place) for place, parameter in enumerate(plan.parameters)}
-        self._masks = {places[id(weight)]: mask.contiguous() for weight, mask in masks if mask.any()}
+        self._masks = {
+            str(plan.place_of[id(weight)]): mask.contiguous() for weight, mask in masks if mask.any()
+        }
         self._weights = {place: plan.parameters[int(place)] for place in self._masks}
 
     @classmethod
     def loaded(cls, state: Mapping[str, Tensor], plan: Plan) -> "Zeros":
-        for place, mask in state.items():
-            if int(place) >= len(plan.parameters) or plan.parameters[int(place)].shape != mask.shape:
-                raise ValueError("This state holds the zeros of another model. Start without it.")
-        return cls(plan, [(plan.parameters[int(place)], mask.clone()) for place, mask in state.items()])
+        return cls(
+            plan,
+            [(plan.parameter_at(place, mask, "the zeros of"), mask.clone()) for place, mask in state.items()],
+        )
 
     def state_dict(self) -> dict[str, Tensor]:
         return {place: mask.clone() for place, mask in self._masks.items()}
@@ -43,36 +42,6 @@ class Zeros:
             if tensor is not None and not tensor.is_sparse:
                 mask = self._masks[place] = self._masks[place].to(tensor.device)
                 local(tensor).masked_fill_(shard_like(mask, tensor), 0)
-
-
-def landing(mode: Proximal, scaling: Scaling, fraction: float) -> Zeros | None:
-    """Shrinks, and if that reaches the fraction, takes the step back for all but just enough groups."""
-    plan, before = mode.plan, mode.groups()
-    kept = [(p, p.detach().clone()) for p in plan.parameters if id(p) in mode.shrunk]
-    mode.after_update(scaling)
-    is_zero, sizes = (
-        _joined([g.magnitudes == 0 for g in mode.groups()]),
-        _joined([g.sizes for g in before]).double(),
-    )
-    wanted = fraction * sizes.sum()
-    if sizes[is_zero].sum() < wanted - sizes.max() / 2:
-        return None
-    candidates = is_zero.nonzero()[:, 0]
-    candidates = candidates[_joined([g.magnitudes for g in before])[candidates].argsort(stable=True)]
-    reached = torch.nn.functional.pad(sizes[candidates].cumsum(0), (1, 0))
-    chosen = torch.zeros_like(is_zero).index_fill_(
-        0, candidates[: int((reached - wanted).abs().argmin())], True
-    )
-    for parameter, old in kept:
-        parameter.copy_(old)
-    flags = chosen.split([len(g.sizes) for g in before])
-    return Zeros(
-        plan, [pair for g, own in zip(before, flags, strict=True) for pair in g.masks(own.to(g.sizes.device))]
-    )
-
-
-def _joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.to(tensors[0].device) for tensor in tensors])
 
 
 def keep_zeros(model: Model, optimizer: Optimizer) -> Handle:

@@ -5,17 +5,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._checks import check_shape
+from .._checks import check_choice, check_shape
 from .._lipschitz.staleness import structure
 from .._model.running import runnable
 from .._model.selection import Catalogue, Patterns
 from .._model.wrappers import Model, Resolved
 from .._structure.groups import channel_groups, parameters_by_name
 from .._tensors import eagerly
-from .._terms.channels import ChannelNorms
+from .._terms.channels import ChannelNorms, Pricing
 from .._terms.memory import Memory
 from .._terms.term import JointProx, Term
 from .base import Penalty, Use
+
+_NO_CHANNELS = (
+    "ChannelLasso found no channel that could be removed. It needs hidden channels between Linear or Conv "
+    "layers, not under LayerNorm or GroupNorm. Check include and exclude too."
+)
 
 
 class ChannelLasso(Penalty):
@@ -27,6 +32,9 @@ class ChannelLasso(Penalty):
 
     Args:
         input_shape: One example's shape, without the batch axis.
+        count: What `TargetSparsity`'s fraction counts: "channels", or "macs", the multiply-adds of the
+            model's Linear and Conv layers. With "macs", the groups' sizes keep their sum but are in
+            proportion to what each channel costs, so dear channels go first.
 
     Raises:
         ValueError: When called: the model does not run on this shape, is sharded or has no such channel.
@@ -42,11 +50,13 @@ class ChannelLasso(Penalty):
         strength: float = 1.0,
         *,
         input_shape: Sequence[int],
+        count: str = "channels",
         include: Patterns = None,
         exclude: Patterns = None,
     ) -> None:
         super().__init__(strength, include=include, exclude=exclude, biases=True, norms=True)
         self.input_shape = check_shape(input_shape)
+        self.count = check_choice("count", count, ("channels", "macs"))
         self._traces = Memory()
 
     @eagerly
@@ -56,19 +66,17 @@ class ChannelLasso(Penalty):
     def _norms(self, model: Model) -> ChannelNorms:
         module = runnable(model, "ChannelLasso")
         cache, parameters = self._traces.of(module), parameters_by_name(module)
-        signature = self.input_shape, structure(module), [p.requires_grad for p in parameters.values()]
+        trainable = [p.requires_grad for p in parameters.values()]
+        signature = self.input_shape, self.count, structure(module), trainable
         if cache.get("signature") != signature:
             slots = self._slots(module, Catalogue(module))
             selected = [p for slot in slots if slot.trainable for p in slot.parameters.values()]
             with torch.inference_mode(False):
                 groups = channel_groups(module, self.input_shape, selected)
-            if not groups.number:
-                raise ValueError(
-                    "ChannelLasso found no channel that could be removed. It needs hidden channels between "
-                    "Linear or Conv layers, not under LayerNorm or GroupNorm. Check include and exclude too."
-                )
-            cache.update(groups=groups, signature=signature)
-        return ChannelNorms(cache["groups"], parameters)
+                if not groups.number:
+                    raise ValueError(_NO_CHANNELS)
+                cache.update(groups=groups, pricing=Pricing.of(groups, self.count), signature=signature)
+        return ChannelNorms(cache["groups"], cache["pricing"], parameters)
 
     def _check(self, model: Resolved) -> None:
         self._norms(model)
@@ -84,4 +92,4 @@ class ChannelLasso(Penalty):
         return super().extra_repr().replace(", biases=True, norms=True", "")
 
     def _options(self) -> dict[str, object]:
-        return {"input_shape": self.input_shape}
+        return {"input_shape": self.input_shape} | ({"count": "macs"} if self.count == "macs" else {})

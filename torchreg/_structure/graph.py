@@ -12,6 +12,15 @@ Flags = NDArray[np.bool_]
 Reasons = NDArray[np.object_]
 
 
+def by_channel(tensor: Tensor, axis: int) -> Tensor:
+    """With a row for each channel."""
+    return tensor.movedim(axis, 0).reshape(tensor.shape[axis], -1)
+
+
+def flags_of(tensor: Tensor) -> Flags:
+    return tensor.cpu().numpy()
+
+
 class Port(NamedTuple):
     """A layer's channels on one side. A layer such as BatchNorm has only "through"."""
 
@@ -37,6 +46,13 @@ class Reading(NamedTuple):
     is_even: Flags  # whether that is the same at every position, padding included
 
 
+class Work(NamedTuple):
+    """One call's multiply-adds per example. They shrink with the share of channels that each port keeps."""
+
+    macs: int
+    ports: list[Ids]
+
+
 @dataclass
 class Graph:
     ports: dict[Port, Ids] = field(default_factory=dict)
@@ -45,8 +61,12 @@ class Graph:
     readings: list[Reading] = field(default_factory=list)
     makers: dict[Port, None] = field(default_factory=dict)  # whose parameters make a channel exist
     constants: list[Ids] = field(default_factory=list)  # channels that were seen not to depend on the input
-    macs: int = 0
+    work: list[Work] = field(default_factory=list)
     size: int = 0
+
+    @property
+    def macs(self) -> int:
+        return sum(work.macs for work in self.work)
 
     def fresh(self, count: int) -> Ids:
         self.size += count

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._model.wrappers import plain_name
+from .macs import Macs
 from .tracing import trace
 
 
@@ -26,6 +27,7 @@ class ChannelGroups(NamedTuple):
     blocks: list[Block]
     sizes: Tensor
     layers: list[Tensor]  # the groups of each layer that could lose all of its channels
+    macs: Macs
 
 
 def parameters_by_name(model: nn.Module) -> dict[str, Tensor]:
@@ -64,4 +66,5 @@ def channel_groups(
     ]
     outputs = {tuple(numbers[labels[ids]]) for port, ids in graph.ports.items() if port.side == "out"}
     layers = [torch.tensor(groups, device=device) for groups in sorted(outputs) if max(groups) < count]
-    return ChannelGroups(count, blocks, torch.tensor(sizes[:count], device=device), layers)
+    work = [call._replace(ports=[numbers[labels[ids]] for ids in call.ports]) for call in graph.work]
+    return ChannelGroups(count, blocks, torch.tensor(sizes[:count], device=device), layers, Macs(work, count))

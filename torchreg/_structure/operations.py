@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .graph import Channels, Flags, Graph
+from .graph import Channels, Flags, Graph, by_channel, flags_of
 
 
 class Call(NamedTuple):
@@ -120,7 +120,7 @@ def _arithmetic(call: Call, x: Channels) -> Channels | None:
 
 
 def _is_zero(tensor: Tensor, axis: int) -> Flags:
-    return (tensor.movedim(axis, 0).reshape(tensor.shape[axis], -1) == 0).all(1).cpu().numpy()
+    return flags_of((by_channel(tensor, axis) == 0).all(1))
 
 
 @_rule("cat concat concatenate")

@@ -16,16 +16,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._model.running import example_input, own_randomness, run_example
 from .._model.twin import twin
 from .._tensors import full_precision
-from .graph import Channels, Flags, Graph, Port, Reading
+from .graph import Channels, Graph, Port, Reading, Work, by_channel, flags_of
 from .operations import RULES, Call
 
 _MIXING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _LAYERS = (*_MIXING, _BatchNorm, nn.PReLU)
+_EXAMPLES = 2
 
 
 def probe(model: nn.Module, input_shape: tuple[int, ...], seed: int = 0) -> Tensor:
     like = example_input(model, input_shape)
-    return torch.randn(2, *input_shape, generator=torch.Generator().manual_seed(seed)).to(like)
+    return torch.randn(_EXAMPLES, *input_shape, generator=torch.Generator().manual_seed(seed)).to(like)
 
 
 def trace(model: nn.Module, input_shape: tuple[int, ...]) -> Graph:
@@ -45,14 +46,6 @@ def trace(model: nn.Module, input_shape: tuple[int, ...]) -> Graph:
         with suppress(Exception):  # there, a model may want targets too
             _Tracer(graph, trainee, in_eval_mode=False).run(inputs.clone())
     return graph
-
-
-def _rows(tensor: Tensor, axis: int) -> Tensor:
-    return tensor.movedim(axis, 0).reshape(tensor.shape[axis], -1)
-
-
-def _flags(tensor: Tensor) -> Flags:
-    return tensor.cpu().numpy()
 
 
 class _Tracer(TorchFunctionMode):
@@ -107,7 +100,7 @@ class _Tracer(TorchFunctionMode):
                 found = self._through_layer(call, *next(iter(owners.items())))
             elif tracked and not owners and name in RULES and "out" not in call.kwargs:
                 found = RULES[name](call, tracked[0])
-            self._count_macs(call)
+            self._count_macs(call, list(owners))
             self._known.pop(result, None)
         if found is None:
             self._read_elsewhere.update(owners)
@@ -117,12 +110,13 @@ class _Tracer(TorchFunctionMode):
             self._known[result] = found
         return result
 
-    def _count_macs(self, call: Call) -> None:
+    def _count_macs(self, call: Call, layers: list[str]) -> None:
         if self._in_eval_mode and (call.name == "linear" or call.name.startswith("conv")):
             wide = call.args[0] if "transpose" in call.name else call.result
-            self._graph.macs += (
-                wide.numel() * call.argument(1, "weight").shape[1:].numel() // 2
-            )  # two examples
+            per_example = wide.numel() // _EXAMPLES
+            ports = [Port(layer, side) for layer in layers for side in ("in", "out", "through")]
+            ids = [self._graph.ports[port] for port in ports if port in self._graph.ports]
+            self._graph.work.append(Work(per_example * call.argument(1, "weight").shape[1:].numel(), ids))
 
     def _through_layer(self, call: Call, name: str, layer: Any) -> Channels | None:
         inputs, x = call.args[0], self.known(call.args[0])
@@ -136,9 +130,9 @@ class _Tracer(TorchFunctionMode):
             return None
         port = Port(name, "through")
         if is_mixing and layer.groups == layer.in_channels == layer.out_channels:
-            fixed, sources = x.fixed | _flags((layer.weight.flatten(1) == 0).all(1)), x.sources | {port}
+            fixed, sources = x.fixed | flags_of((layer.weight.flatten(1) == 0).all(1)), x.sources | {port}
         elif call.name == "batch_norm" and layer.weight is not None and layer.bias is not None:
-            fixed, sources = x.fixed | _flags(layer.weight == 0), frozenset([port])
+            fixed, sources = x.fixed | flags_of(layer.weight == 0), frozenset([port])
         elif call.name == "prelu" and layer.weight.numel() == 1:
             return x
         elif call.name in ("batch_norm", "prelu"):
@@ -158,13 +152,13 @@ class _Tracer(TorchFunctionMode):
         else:
             self._graph.ties.append((x.ids, own))
             self._graph.makers.update(dict.fromkeys(x.sources))
-            rows, fixed = _rows(call.args[0], axis), x.fixed
+            rows, fixed = by_channel(call.args[0], axis), x.fixed
             padding = call.argument(4, "padding", 0)
             pads = padding != "valid" if isinstance(padding, str) else bool(np.any(padding))
-            is_even = _flags((rows == (0 if pads else rows[:, :1])).all(1))
+            is_even = flags_of((rows == (0 if pads else rows[:, :1])).all(1))
             if self._in_eval_mode:
                 self._graph.readings.append(Reading(name, fixed, rows[:, 0].clone(), is_even))
-        reads = _flags((layer.weight.reshape(outputs, count, -1) != 0).any(2))
+        reads = flags_of((layer.weight.reshape(outputs, count, -1) != 0).any(2))
         ids = self._graph.port(name, "out", outputs)
         return self._produced(Channels(axis, ids, ~(reads & ~fixed).any(1), frozenset([Port(name, "out")])))
 

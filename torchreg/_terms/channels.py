@@ -1,18 +1,42 @@
 """The group lasso over channels, whose groups span several tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._structure.groups import ChannelGroups
-from .._tensors import squared, widen
-from .term import Groups, StepOf
+from .._tensors import Scalar, squared, widen
+from .term import Groups, StepOf, Tally
+
+
+class Pricing(NamedTuple):
+    """What a channel counts for: Ω = Σ √size·‖group‖, and the tally gives the share that is gone."""
+
+    sizes: Tensor
+    tally: Tally
+
+    @classmethod
+    def of(cls, groups: ChannelGroups, count: str) -> "Pricing":
+        sizes, tally = groups.sizes, Tally.even(groups.number, 1)
+        if count == "macs":
+            costs = torch.from_numpy(groups.macs.by_group()).to(sizes)
+            sizes = costs * (sizes.sum() / costs.sum())  # so that a strength means about the same either way
+            tally = tally._replace(
+                of=lambda flags: groups.macs.saved(flags.cpu().numpy()),
+                total=groups.macs.total,
+                least=costs.min().item(),
+            )
+        may_go = torch.ones_like(sizes, dtype=torch.bool)
+        for layer in groups.layers:
+            may_go[layer[0]] &= ~may_go[layer].all()
+        return cls(sizes, tally._replace(most=tally.of(may_go)))
 
 
 class ChannelNorms:
-    def __init__(self, groups: ChannelGroups, parameters: Mapping[str, Tensor]) -> None:
-        self._groups = groups
+    def __init__(self, groups: ChannelGroups, pricing: Pricing, parameters: Mapping[str, Tensor]) -> None:
+        self._groups, self._pricing = groups, pricing
         self._members = [[parameters[name] for name in block.names] for block in groups.blocks]
 
     def weights(self) -> list[Tensor]:
@@ -37,7 +61,7 @@ class ChannelNorms:
         squares = self._totals([squared(rows) for rows in self._rows()])
         # At a zero group the root's slope is infinite, so such a group is kept out of the graph.
         return (
-            (squares.where(squares != 0, 1) * self._groups.sizes.to(squares)).sqrt() * (squares != 0)
+            (squares.where(squares != 0, 1) * self._pricing.sizes.to(squares)).sqrt() * (squares != 0)
         ).sum()
 
     def groups(self) -> Groups:
@@ -49,34 +73,53 @@ class ChannelNorms:
             return found
 
         magnitudes = self._totals([rows.abs() for rows in self._rows()]) / self._groups.sizes
-        return Groups(magnitudes, torch.ones_like(magnitudes), masks)
+        return Groups(magnitudes, self._pricing.tally, masks)
 
-    def shrink(self, step_of: StepOf) -> None:
+    def shrink(self, step_of: StepOf, keeps_scale: bool) -> None:
         """As in `shrink_groups_unevenly`: x = w·r/(r + s), where the norm r solves ‖w/(r + s)‖ = 1."""
         olds, limits = self._rows(), torch.finfo(widen(self._members[0][0]).dtype)
         steps = [[step_of(weight) for weight in members] for members in self._members]
-        thresholds = []
-        for members, own, cost in zip(
-            self._members, steps, self._spread(self._groups.sizes.sqrt(), 0), strict=True
-        ):
-            sizes = _stacked(
-                [torch.zeros_like(w).add_(step) for w, (step, _) in zip(members, own, strict=True)]
-            )
-            thresholds.append((sizes * cost.to(sizes)).clamp_min(limits.tiny**0.25))
+        thresholds = [each.clamp_min(limits.tiny**0.25) for each in self._thresholds(steps)]
         norms = self._solve(olds, thresholds, limits.eps)
-        spared = self._last_of_their_layers(norms, self._totals([squared(rows) for rows in olds]))
-        columns = zip(self._spread(norms, 0), self._spread(spared, True), strict=True)
-        for members, own, old, threshold, (norm, stays) in zip(
-            self._members, steps, olds, thresholds, columns, strict=True
-        ):
-            new = torch.where(
-                stays | (threshold <= limits.tiny**0.25), old, old * (norm / (norm + threshold))
+        squares = self._totals([squared(rows) for rows in olds])
+        regrowth = self._regrowth(norms, squares) if keeps_scale else torch.ones_like(norms)
+        news = [
+            torch.where(stays | (s <= limits.tiny**0.25), old, old * (factor * r / (r + s)))
+            for old, s, r, factor, stays in zip(
+                olds,
+                thresholds,
+                self._spread(norms, 0),
+                self._spread(regrowth, 1),
+                self._spread(self._last_of_their_layers(norms, squares), True),
+                strict=True,
             )
-            for weight, part, (_, limit) in zip(
-                members, new.split([len(w) for w in members]), own, strict=True
-            ):
+        ]
+        for members, own, new in zip(self._members, steps, news, strict=True):
+            parts = new.split([len(weight) for weight in members])
+            for weight, part, (_, limit) in zip(members, parts, own, strict=True):
                 part = part.view(weight.shape)
                 weight.copy_(part if limit is None else part.clamp(weight - limit, weight + limit))
+
+    def _thresholds(self, steps: list[list[tuple[Scalar, Scalar | None]]]) -> Iterator[Tensor]:
+        """λ·η·√size for each entry of each block."""
+        costs = self._spread(self._pricing.sizes.sqrt(), 0)
+        for members, own, cost in zip(self._members, steps, costs, strict=True):
+            rows = _stacked(
+                [torch.zeros_like(w).add_(step) for w, (step, _) in zip(members, own, strict=True)]
+            )
+            yield rows * cost.to(rows)
+
+    def _regrowth(self, norms: Tensor, squares_before: Tensor) -> Tensor:
+        """By group, a factor that takes back the shrinking of its layer's median channel, or its own if less.
+
+        A later layer can undo a layer's scale, and a normalisation does so for free. A rising λ would
+        therefore shrink all channels into the optimizer's noise, which would then choose among them.
+        """
+        undoing = (squares_before.sqrt() / norms).where(norms > 0, torch.nan)
+        factors = torch.ones_like(norms)
+        for groups in self._groups.layers:
+            factors[groups] = undoing[groups].clamp(max=undoing[groups].nanmedian())
+        return factors.nan_to_num(1.0, 1.0)
 
     def _solve(self, olds: list[Tensor], thresholds: list[Tensor], eps: float) -> Tensor:
         norms = olds[0].new_zeros(self._groups.number + 1)

@@ -11,7 +11,7 @@ from .._model.sites import Site, Sites
 from .._model.stock import check_layer
 from .._step_size import StepSize
 from .._tensors import Scalar, is_sharded, whole, widen
-from .term import Groups, Term
+from .term import Groups, Tally, Term
 
 
 def grouped(plain: Term, by: str) -> Term:
@@ -56,8 +56,7 @@ def groups_of(site: Site, by: str | None) -> Groups:
             (site.tensor, (full if by is None else layout.from_rows(full, tensor.shape, by)).reshape(shape))
         ]
 
-    magnitudes = widen(rows).abs().mean(1)
-    return Groups(magnitudes, torch.full_like(magnitudes, rows.shape[1]), masks)
+    return Groups(widen(rows).abs().mean(1), Tally.even(*rows.shape), masks)
 
 
 def _norms(site: Site, by: str) -> tuple[Tensor, float] | None:

@@ -22,11 +22,24 @@ Project = Callable[[Sites, float], None]
 """Brings Ω under a bound in place."""
 
 
+class Tally(NamedTuple):
+    """How groups count towards a share of zeros: in weights, in channels or in multiply-adds."""
+
+    of: Callable[[Tensor], float]  # the groups that are flagged
+    total: float
+    least: float  # one group
+    most: float  # all that may go
+
+    @classmethod
+    def even(cls, groups: int, size: int) -> "Tally":
+        return cls(lambda flags: size * int(flags.sum()), groups * size, size, groups * size)
+
+
 class Groups(NamedTuple):
     """What a prox sets to zero together, as things stand."""
 
     magnitudes: Tensor  # one for each group, and 0 only if all of it is
-    sizes: Tensor  # what each counts for in a share of zeros
+    tally: Tally
     masks: Callable[[Tensor], list[tuple[Tensor, Tensor]]]  # from flags by group to each weight and its flags
 
 
@@ -38,7 +51,7 @@ class JointProx(NamedTuple):
     """The prox of an Ω whose groups span several tensors."""
 
     weights: Callable[[], list[Tensor]]
-    shrink: Callable[[StepOf], None]
+    shrink: Callable[[StepOf, bool], None]  # and whether each layer keeps its scale
     groups: Callable[[], Groups]
 
 

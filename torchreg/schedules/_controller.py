@@ -94,8 +94,8 @@ class Training(Protocol):
     def replicas(self) -> ProcessGroup | None:
         """The ranks that hold a copy of the model, where a wrapper says so."""
 
-    def hold_at(self, fraction: float) -> None:
-        """Asks the hook to fix the zeros in the step that reaches this share."""
+    def aim_at(self, fraction: float, hold: bool) -> None:
+        """Raises if that share of zeros is out of reach. With `hold`, the step that reaches it fixes them."""
 
     def is_holding(self) -> bool: ...
 

@@ -80,12 +80,13 @@ class TargetSparsity(_Feedback):
     λ starts near 0 whatever the penalty's strength, because a strong start can zero the whole network.
 
     Args:
-        fraction: Between 0 and 1. With `ChannelLasso`, it counts channels.
+        fraction: Between 0 and 1. With `ChannelLasso`, it counts channels or MACs, and each layer keeps
+            its scale: the proximal step shrinks its channels only against each other.
         hold: Raises λ slowly, lands on the fraction to the nearest group, keeps those zeros, and ends the
             penalty. That takes up to about a thousand steps.
 
     Raises:
-        ValueError: When attached: the hook makes no exact zeros.
+        ValueError: When attached: the hook makes no exact zeros, or `ChannelLasso` cannot remove so much.
     """
 
     _INTEGRAL_GAIN = 0.1
@@ -107,10 +108,10 @@ class TargetSparsity(_Feedback):
                 "TargetSparsity counts exact zeros, which this hook never produces. "
                 'Use mode="proximal" with a penalty such as L1 or GroupLasso.'
             )
-        if self.hold:
-            if not isinstance(context, InnerContext):
-                raise TypeError("Pass TargetSparsity(hold=True) itself as the schedule of torchreg.attach.")
-            context.training.hold_at(self.fraction)
+        if isinstance(context, InnerContext):
+            context.training.aim_at(self.fraction, self.hold)
+        elif self.hold:
+            raise TypeError("Pass TargetSparsity(hold=True) itself as the schedule of torchreg.attach.")
         return super().start(context) * self._FIRST_STRENGTH / context.strength
 
     def _rise(self, context: InnerContext) -> float:
