@@ -53,7 +53,9 @@ class Bench:
 
     def hook(self, penalty: torchreg.Penalty, *, adam: bool = False, **options: Any) -> Action:
         optimizer = (_IdleAdam if adam else _IdleSGD)(self.model.parameters(), LEARNING_RATE)
-        for weight, squares in zip(self.weights, self.squares, strict=True) if adam else ():
+        known = dict(zip(self.weights, self.squares, strict=True))
+        for weight in self.model.parameters() if adam else ():
+            squares = known[weight] if weight in known else torch.full_like(weight, 1e-4)
             optimizer.state[weight] = {"step": torch.tensor(1000.0), "exp_avg_sq": squares}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torchreg does not know the step|GroupLasso shrinks")
@@ -121,6 +123,10 @@ def _l2(weight: Tensor) -> Tensor:
     return weight.pow(2).sum()
 
 
+def _elastic(weight: Tensor) -> Tensor:
+    return 0.5 * _l1(weight) + 0.5 * _l2(weight)
+
+
 def _groups(weight: Tensor) -> Tensor:
     return weight[0].numel() ** 0.5 * weight.flatten(1).norm(dim=1).sum()
 
@@ -136,7 +142,7 @@ def _loss_term(bench: Bench, penalty: torchreg.Penalty) -> Action:
     return lambda: penalty(bench.model).backward()
 
 
-L1, L2 = torchreg.L1(STRENGTH), torchreg.L2(STRENGTH)
+L1, L2, ELASTIC = torchreg.L1(STRENGTH), torchreg.L2(STRENGTH), torchreg.ElasticNet(STRENGTH)
 MCP, GROUPS = torchreg.MCP(STRENGTH, threshold=0.05), torchreg.GroupLasso(STRENGTH)
 CASES = [
     Case(
@@ -160,10 +166,12 @@ CASES = [
     Case("L1 hook", lambda b: b.hook(L1), lambda b: b.term(_l1), lambda b: b.keras(l1=1.0)),
     Case(
         "elastic net hook",
-        lambda b: b.hook(torchreg.ElasticNet(STRENGTH)),
-        lambda b: b.term(lambda weight: 0.5 * _l1(weight) + 0.5 * _l2(weight)),
+        lambda b: b.hook(ELASTIC),
+        lambda b: b.term(_elastic),
         lambda b: b.keras(l1=0.5, l2=0.5),
     ),
+    Case("L1 hook, compiled", lambda b: b.hook(L1, compile=True), lambda b: b.term(_l1)),
+    Case("elastic net hook, compiled", lambda b: b.hook(ELASTIC, compile=True), lambda b: b.term(_elastic)),
     Case(
         "proximal L1, SGD",
         lambda b: b.hook(L1, mode="proximal"),

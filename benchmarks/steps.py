@@ -1,5 +1,6 @@
 """Each hook's share of a real training step."""
 
+import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import torchreg
 
 from .cases import STRENGTH, Bench
 from .models import MODELS
-from .timing import Action, extra_bytes, operations, ratios
+from .timing import ROUNDS, Action, extra_bytes, operations, seconds
 
 _EVERY = 8
 
@@ -19,6 +20,7 @@ _EVERY = 8
 class Setup(NamedTuple):
     model: Callable[[], nn.Module]
     batch: tuple[int, ...]
+    has_lipschitz_bound: bool = True
 
 
 def _transformer() -> nn.Module:
@@ -29,7 +31,7 @@ def _transformer() -> nn.Module:
 SETUPS = {
     "mlp_step": Setup(MODELS["digits_mlp"], (64, 64)),
     "resnet18_step": Setup(torchvision.models.resnet18, (32, 3, 224, 224)),
-    "transformer_step": Setup(_transformer, (32, 128, 256)),
+    "transformer_step": Setup(_transformer, (32, 128, 256), has_lipschitz_bound=False),
 }
 
 
@@ -37,8 +39,36 @@ def _loss(model: nn.Module, inputs: Tensor) -> Tensor:
     return model(inputs).logsumexp(-1).mean()
 
 
+def _hooks(bench: Bench, inputs: Tensor, setup: Setup) -> dict[str, Action]:
+    auto = torchreg.schedules.Auto([inputs], _loss, every=_EVERY)
+    hooks = {
+        "L2": bench.hook(torchreg.L2(STRENGTH)),
+        "L1": bench.hook(torchreg.L1(STRENGTH)),
+        "proximal L1, Adam": bench.hook(torchreg.L1(STRENGTH), mode="proximal", adam=True),
+        "L2SP": bench.hook(torchreg.L2SP(STRENGTH, reference=bench.model.state_dict())),
+        "GroupLasso": bench.hook(torchreg.GroupLasso(STRENGTH)),
+        "SpectralNorm": bench.hook(torchreg.SpectralNorm(STRENGTH)),
+        f"SpectralNorm(every={_EVERY})": bench.hook(torchreg.SpectralNorm(STRENGTH, every=_EVERY)),
+        "L2 with Auto": bench.hook(torchreg.L2(), mode="decoupled", schedule=auto),
+    }
+    if setup.has_lipschitz_bound:
+        shape = setup.batch[1:]
+        lipschitz = torchreg.Lipschitz(STRENGTH, input_shape=shape, target=1e-3, every=_EVERY)
+        hooks[f"Lipschitz(every={_EVERY})"] = bench.hook(lipschitz)
+        hooks["ChannelLasso, Adam"] = bench.hook(
+            torchreg.ChannelLasso(STRENGTH, input_shape=shape), mode="proximal", adam=True
+        )
+    return hooks
+
+
+def _cycle(hook: Action) -> Action:
+    """As many steps as hold one refresh or probe."""
+    return lambda: [hook() for _ in range(_EVERY)]
+
+
 def step_table(name: str, device: torch.device, budget: float) -> None:
-    model, inputs = SETUPS[name].model().to(device), torch.randn(SETUPS[name].batch, device=device)
+    setup = SETUPS[name]
+    model, inputs = setup.model().to(device), torch.randn(setup.batch, device=device)
     optimizer, bench = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9), Bench(model)
 
     def step() -> None:
@@ -46,27 +76,18 @@ def step_table(name: str, device: torch.device, budget: float) -> None:
         _loss(model, inputs).backward()
         optimizer.step()
 
-    hooks = {
-        "L2": bench.hook(torchreg.L2(STRENGTH)),
-        "proximal L1": bench.hook(torchreg.L1(STRENGTH), mode="proximal"),
-        "SpectralNorm": bench.hook(torchreg.SpectralNorm(STRENGTH)),
-        f"SpectralNorm(every={_EVERY})": bench.hook(torchreg.SpectralNorm(STRENGTH, every=_EVERY)),
-        "L2 with Auto": bench.hook(
-            torchreg.L2(), mode="decoupled", schedule=torchreg.schedules.Auto([inputs], _loss)
-        ),
-    }
-
-    def cycle(hook: Action) -> Action:
-        return lambda: [hook() for _ in range(_EVERY)]
-
-    cycles = {label: cycle(hook) for label, hook in hooks.items()}
-    costs, unit = ratios(cycles, step, bench.reset, device, budget, rounds=3, warms_the_cache=False)
-    own = extra_bytes(step, device) / 1e6
-    print(f"\n{name}: a step on {tuple(inputs.shape)} takes {1e3 * unit:.3g} ms and {own:.0f} MB\n")
+    hooks = _hooks(bench, inputs, setup)
+    actions = {"step": step} | {label: _cycle(hook) for label, hook in hooks.items()}
+    for action in actions.values():
+        action()
+    rounds: list[dict[str, float]] = []
+    while len(rounds) < ROUNDS or sum(sum(each.values()) for each in rounds) < budget:
+        bench.reset()
+        rounds.append({label: seconds(action, device) for label, action in actions.items()})
+    unit, own = statistics.median(each["step"] for each in rounds), extra_bytes(step, device) / 1e6
+    print(f"\n{name}: a step on {tuple(inputs.shape)} takes {1e3 * unit:,.1f} ms and {own:,.1f} MB\n")
     print("| Hook | Share of a step | Operations per step | Extra MB |\n" + "|---" * 4 + "|")
     for label, hook in hooks.items():
-        memory = extra_bytes(cycles[label], device) / 1e6
-        print(
-            f"| {label} | {costs[label] / _EVERY:.1%} | {operations(hook, _EVERY):.0f} | {memory:.1f} |",
-            flush=True,
-        )
+        share = statistics.median(each[label] / _EVERY / each["step"] for each in rounds)
+        memory = extra_bytes(actions[label], device) / 1e6
+        print(f"| {label} | {share:.1%} | {operations(hook, _EVERY):.0f} | {memory:.1f} |", flush=True)

@@ -11,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Action = Callable[[], object]
+ROUNDS = 5
 
 
 def seconds(action: Action, device: torch.device) -> float:
@@ -28,20 +29,17 @@ def ratios(
     reset: Action,
     device: torch.device,
     budget: float,
-    rounds: int = 5,
-    warms_the_cache: bool = True,
 ) -> tuple[dict[str, float], float]:
     """Each action's median cost in units, and the unit's seconds. They take turns, so that drift cancels."""
-    for action in [unit, *actions.values()] * (1 + warms_the_cache):
+    for action in [unit, *actions.values()] * 2:
         action()
     units: list[float] = []
     costs: dict[str, list[float]] = {name: [] for name in actions}
     deadline = time.perf_counter() + budget
-    while len(units) < rounds * len(actions) or time.perf_counter() < deadline:
+    while len(units) < ROUNDS * len(actions) or time.perf_counter() < deadline:
         reset()
         for name, action in actions.items():
-            if warms_the_cache:
-                unit()
+            unit()  # so that each starts from the same cache
             units.append(seconds(unit, device))
             costs[name].append(seconds(action, device) / units[-1])
     return {name: statistics.median(values) for name, values in costs.items()}, statistics.median(units)

@@ -1,4 +1,4 @@
-"""A LightningModule for the tests. Run as a script, it trains under a distributed strategy."""
+"""A LightningModule for the tests. Run as a script, it trains under DDP and then FSDP2."""
 
 import sys
 from functools import partial
@@ -64,9 +64,6 @@ def fit_and_save(path, **options):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    strategy = sys.argv[1]
-    if strategy == "fsdp2":
-        strategy = ModelParallelStrategy(
-            2, 1, save_distributed_checkpoint=False, process_group_backend="gloo"
-        )
-    fit_and_save(Path(sys.argv[2]), strategy=strategy, devices=2)
+    sharded = ModelParallelStrategy(2, 1, save_distributed_checkpoint=False, process_group_backend="gloo")
+    for name, strategy in {"ddp": "ddp", "fsdp2": sharded}.items():
+        fit_and_save(Path(sys.argv[1], name), strategy=strategy, devices=2)

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -206,14 +207,23 @@ trainer:
     assert by_hand(cli.model, l2=1) <= 2 * (1 + 1e-6)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "fsdp2"])
-def test_two_processes_equal_one(strategy, tmp_path):
-    root = Path(__file__).parents[1]
+def test_two_processes_equal_one(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.lightning_support", strategy, tmp_path / "two"]
-    subprocess.run(command, cwd=root, env=environment, check=True, timeout=300)
-    fit_and_save(tmp_path / "one")
-    one, two = (torch.load(next((tmp_path / n).rglob("*.ckpt")), weights_only=True) for n in ("one", "two"))
+    command = [sys.executable, "-m", "tests.lightning_support", tmp_path]
+    subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True, timeout=300)
+    for strategy in ("ddp", "fsdp2"):
+        assert_as_in_one_process(tmp_path / strategy)
+
+
+def test_two_spawned_processes_equal_one(tmp_path):
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES=""):
+        fit_and_save(tmp_path / "spawned", strategy="ddp_spawn", devices=2)
+    assert_as_in_one_process(tmp_path / "spawned")
+
+
+def assert_as_in_one_process(folder):
+    fit_and_save(alone := folder.with_suffix(".alone"))
+    one, two = (torch.load(next(path.rglob("*.ckpt")), weights_only=True) for path in (alone, folder))
     assert_close(one["state_dict"], two["state_dict"])
     factors = [saved["callbacks"]["torchreg[penalty]"]["handles"]["0"]["factor"] for saved in (one, two)]
     assert factors[0] == pytest.approx(factors[1]) != 1

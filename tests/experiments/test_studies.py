@@ -1,4 +1,4 @@
-"""Each study's claim, against a closed form or scikit-learn."""
+"""Each study's claim, against a closed form or scikit-learn. The longer studies run fewer seeds or λs."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from sklearn.linear_model import ElasticNet, Lasso, LogisticRegression, Ridge
 
 from tests.support import diabetes
 from torchreg_experiments.cli import main
-from torchreg_experiments.studies import compact, residual_cnn
+from torchreg_experiments.studies import compact, lab, path, polynomial, residual_cnn
 
 
 def study(name):
@@ -34,7 +34,8 @@ def solution(arm, strength, x, y):
     return estimators[arm].fit(x, y).coef_
 
 
-def test_polynomial():
+def test_polynomial(monkeypatch):
+    monkeypatch.setattr(polynomial, "_STRENGTHS", (1e-3, 1e-2))
     results = study("polynomial")
     x, grid = np.array(results["x"]), np.linspace(-1, 1, 201)
     for run in results["runs"]:
@@ -60,7 +61,8 @@ def test_logistic():
     assert growth == pytest.approx(1 / abs(x).min(), rel=0.05)
 
 
-def test_path():
+def test_path(monkeypatch):
+    monkeypatch.setattr(path, "_POINTS", 7)
     results, (x, y) = study("path"), diabetes()
     for run in results["runs"]:
         exact = np.array([solution(run["arm"], strength, x, y) for strength in run["strengths"]])
@@ -85,7 +87,8 @@ def test_prior():
     assert gaussian["network"]["sparsity"] < 0.1 < 0.7 < laplace["network"]["sparsity"]
 
 
-def test_lipschitz():
+def test_lipschitz(monkeypatch):
+    monkeypatch.setattr(lab.settings, "parse", lambda _, parse=lab.settings.parse: parse(["--seeds=[0]"]))
     runs = study("lipschitz")["runs"]
     for run in runs:
         lower, upper = (np.array(run["history"][f"lipschitz/{side}"]) for side in ("lower", "upper"))

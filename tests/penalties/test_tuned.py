@@ -1,5 +1,7 @@
 """The tuned kernels against the plain formulas."""
 
+import threading
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,6 +11,7 @@ from torch.testing import assert_close
 import torchreg
 from tests.support import assert_same_weights, mlp, pair, train
 from torchreg import L1, L2, ElasticNet
+from torchreg._kernels import batching, elementwise
 from torchreg._kernels.products import thin_product
 
 each_penalty = pytest.mark.parametrize("tuned", [L1, L2, ElasticNet])
@@ -26,17 +29,25 @@ def plain(tuned):
 
 
 LAYOUTS = [
-    lambda: torch.randn(700, 801),
-    lambda: torch.randn(512, 1024).T,
-    lambda: torch.randn(256, 128, 3, 3).to(memory_format=torch.channels_last),
+    lambda: torch.randn(200, 401),
+    lambda: torch.randn(128, 640).T,
+    lambda: torch.randn(128, 64, 3, 3).to(memory_format=torch.channels_last),
     lambda: torch.randn(5, 6)[:, ::2],
     lambda: torch.randn(()),
     lambda: torch.randn(0, 3),
 ]
 
 
+@pytest.fixture
+def _in_small_pieces(monkeypatch):
+    """So that the layouts above span several."""
+    monkeypatch.setattr(batching, "CPU_PIECE", 1 << 16)
+    monkeypatch.setattr(batching, "_scratch", threading.local())
+    monkeypatch.setattr(elementwise, "OWN_LAUNCH", 75_000)
+
+
 @pytest.fixture(params=["as it is", "an accelerator", "an accelerator that counts the steps"])
-def _on_every_device(request, monkeypatch):
+def _on_every_device(request, monkeypatch, _in_small_pieces):
     """Sends CPU tensors down the accelerator's paths too, which CI would otherwise never run."""
     if request.param != "as it is":
         host_counts = request.param == "an accelerator"
@@ -90,6 +101,7 @@ def test_group_and_reference_hooks_on_every_layout(kind, mode, dtype, tolerance,
 
 
 @each_penalty
+@pytest.mark.usefixtures("_in_small_pieces")
 @given(layouts=st.lists(st.sampled_from(LAYOUTS), min_size=1, max_size=3))
 def test_loss_term_on_every_layout(tuned, device, layouts):
     weights = [make().to(device).requires_grad_() for make in layouts]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # On a CPU, a piece and its temporaries stay in cache, so several operations cost one pass over memory.
-CPU_PIECE = 1 << 19
+CPU_PIECE = 1 << 20
 _ACCELERATOR_PIECE = 1 << 22
 OWN_LAUNCH = 1 << 18  # from this size on, a pass over memory costs an accelerator more than a launch
 _scratch = threading.local()
@@ -43,12 +43,25 @@ def _lengths(size: int) -> list[int]:
     return [CPU_PIECE] * count + [rest] * (rest > 0)
 
 
+def worklist(*lists: Sequence[Tensor]) -> list[tuple[Sequence[Tensor], Tensor | None]]:
+    """The pieces of matching CPU tensors, each with scratch memory if that fits.
+
+    Each kernel drives Python out of the cache, so the views take half as long when they are made first.
+    """
+    return [
+        (piece, _scratch_for(piece[0])) for tensors in zip(*lists, strict=True) for piece in pieces(*tensors)
+    ]
+
+
 def scratch_like(piece: Tensor) -> Tensor:
     """Memory for one CPU temporary at a time. It is kept: paging in fresh memory costs more than the work."""
-    size = piece.numel()
+    return torch.empty_like(piece) if (kept := _scratch_for(piece)) is None else kept
+
+
+def _scratch_for(piece: Tensor) -> Tensor | None:
     fits = piece.is_cpu and piece.dtype == torch.float32 and piece.is_contiguous()
-    if not (fits and 1 << 15 < size <= CPU_PIECE):
-        return torch.empty_like(piece)
+    if not (fits and 1 << 15 < piece.numel() <= CPU_PIECE):
+        return None
     if not hasattr(_scratch, "buffer"):
         with torch.inference_mode(False):
             _scratch.buffer = torch.empty(CPU_PIECE, dtype=torch.float32, device="cpu")

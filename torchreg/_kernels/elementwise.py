@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._step_size import StepSize
 from .._tensors import Scalar, add_up, is_half, is_sharded, local, under_transform, widen
-from .batching import OWN_LAUNCH, pieces, scratch_like, spans
+from .batching import OWN_LAUNCH, pieces, scratch_like, spans, worklist
 from .compiling import compiled
 
 Tensors = list[Tensor] | tuple[Tensor, ...]
@@ -123,14 +123,13 @@ def add_gradient(
     elif weights[0].is_cpu:
         factor = float(scale)
         apart = weights[0].data_ptr() != targets[0].data_ptr() and weights[0].numel() > 0
-        for pair in zip(weights, targets, strict=True):
-            for weight, target in pieces(*pair):
-                if l2 and apart:  # first, because reading two tensors at once makes the best use of memory
-                    target.add_(weight, alpha=2 * l2 * factor)
-                signs = torch.sign(weight, out=scratch_like(weight))
-                if l2 and not apart:
-                    target.add_(weight, alpha=2 * l2 * factor)
-                target.add_(signs, alpha=l1 * factor)
+        for (weight, target), scratch in worklist(weights, targets):
+            if l2 and apart:  # first, because reading two tensors at once makes the best use of memory
+                target.add_(weight, alpha=2 * l2 * factor)
+            signs = torch.sign(weight, out=scratch)
+            if l2 and not apart:
+                target.add_(weight, alpha=2 * l2 * factor)
+            target.add_(signs, alpha=l1 * factor)
     else:
         for span in spans(weights):
             torch._foreach_add_(targets[span], _gradients(weights[span], scale, l1, l2))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._tensors import Scalar
-from .batching import pieces, scratch_like, spans
+from .batching import spans, worklist
 
 
 def add(
@@ -21,10 +21,10 @@ def add(
     The difference comes first. Two scaled adds would leave rounding at w = w₀, which Adam amplifies.
     """
     if weights[0].is_cpu:
-        for tensors in zip(weights, starts, targets, *([factors] if factors else []), strict=True):
-            for weight, start, target, *factor in pieces(*tensors):
-                offset = torch.sub(weight, start, out=scratch_like(weight))
-                target.add_(offset.mul_(*factor) if factor else offset, alpha=float(scale))
+        alpha, importances = float(scale), [factors] if factors else []
+        for (weight, start, target, *factor), scratch in worklist(weights, starts, targets, *importances):
+            offset = torch.sub(weight, start, out=scratch)
+            target.add_(offset.mul_(*factor) if factor else offset, alpha=alpha)
         return
     for span in spans(weights):
         differences = torch._foreach_sub(list(weights[span]), list(starts[span]))
