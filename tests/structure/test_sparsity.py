@@ -123,6 +123,21 @@ class Mixed(nn.Module):
         return self.head((x + self.inner(x)).flatten(1))
 
 
+@pytest.mark.parametrize("make", [optim.SGD, optim.Adam])
+def test_the_prox_in_portions_equals_the_prox_at_once(make, monkeypatch, device):
+    models = pair(Mixed().to(device, torch.float64))
+    for model, entries in zip(models, (1 << 18, 30), strict=True):
+        monkeypatch.setattr("torchreg._structure.teams._TEAM", entries)
+        optimizer = make(model.parameters(), 0.05)
+        attach(ChannelLasso(0.4, input_shape=(1, 4, 4)), model, optimizer, mode="proximal")
+        for _ in range(6):
+            for weight in model.parameters():
+                weight.grad = weight.detach().sin()
+            optimizer.step()
+    assert 0 < torchreg.sparsity(models[0]) < 1
+    assert_same_weights(*models, 1e-10)
+
+
 def test_counting_macs_weighs_a_channel_by_its_cost():
     model = mlp(6, 8, 2, 9)
     first, second = (n.norm(dim=1).sum() for n in neurons(model))

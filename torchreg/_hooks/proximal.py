@@ -86,11 +86,11 @@ class Proximal(Mode):
                 'on this rank, and under no other non-smooth penalty. Use mode="gradient", or exclude some.'
             )
 
-    def _step_of(self, scale: Scalar, weight: Tensor) -> tuple[Scalar, Scalar | None]:
+    def _step_of(self, scale: Scalar, weight: Tensor, rows: slice | Tensor) -> tuple[Scalar, Scalar | None]:
         group = self.optimizer.param_groups[self.plan.group_of[id(weight)]]
         ((_, size),) = self._sizes.of(group, [weight])
         size = size.times(scale)
-        return size.given(size.accumulators[0]) if size.accumulators else size.rate, size.limit
+        return size.given(size.accumulators[0][rows]) if size.accumulators else size.rate, size.limit
 
     def _steps(self, runs: list[Run], index: int, sizes: StepSizes) -> tuple[Shrink, AddGradient | None]:
         """What goes through the prox, and what through the gradient. Raises if there is no right way."""

@@ -1,7 +1,7 @@
 """For each removable channel, the parameters that make it exist."""
 
-from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,21 +10,16 @@ from torch import Tensor, nn
 
 from .._model.wrappers import plain_name
 from .macs import Macs
+from .teams import Team, teams_of
 from .tracing import trace
-
-
-class Block(NamedTuple):
-    """Parameters with rows of one length, one after the other, and the group of each row."""
-
-    names: list[str]
-    groups: Tensor
 
 
 class ChannelGroups(NamedTuple):
     """It names the model's parameters and holds none. Group `number` collects rows that belong to none."""
 
     number: int
-    blocks: list[Block]
+    members: dict[str, Tensor]  # by parameter, the group of each row
+    teams: list[Team]
     sizes: Tensor
     layers: list[Tensor]  # the groups of each layer that could lose all of its channels
     macs: Macs
@@ -40,31 +35,33 @@ def channel_groups(
     """A channel has a group if all that makes it is selected."""
     graph, parameters, chosen = trace(model, input_shape), parameters_by_name(model), set(map(id, selected))
     labels = graph.labels()
-    members = {
+    makers = {
         name: labels[graph.ports[port]]
         for port in sorted(graph.makers)
         for name in (f"{port.layer}.weight", f"{port.layer}.bias")
         if name in parameters
     }
     is_group = np.zeros(graph.size, bool)
-    for channels in members.values():
+    for channels in makers.values():
         is_group[channels] = True
     is_group &= graph.obstacles(labels) == ""
-    for name, channels in members.items():
+    for name, channels in makers.items():
         is_group[channels] &= id(parameters[name]) in chosen
     count = int(is_group.sum())
     numbers = np.where(is_group, is_group.cumsum() - 1, count)
-    by_width, sizes = defaultdict(list), np.zeros(count + 1)
-    for name, channels in members.items():
-        if is_group[channels].any():
-            by_width[width := parameters[name][0].numel()].append(name)
-            np.add.at(sizes, numbers[channels], width)
-    device = next(iter(parameters.values()), torch.empty(0)).device
-    blocks = [
-        Block(names, torch.tensor(np.concatenate([numbers[members[name]] for name in names]), device=device))
-        for names in by_width.values()
-    ]
+    members = {name: numbers[channels] for name, channels in makers.items() if is_group[channels].any()}
+    sizes = np.zeros(count + 1, np.int64)
+    for name, groups in members.items():
+        np.add.at(sizes, groups, parameters[name].shape[1:].numel())
+    on_device = partial(torch.tensor, device=next(iter(parameters.values()), torch.empty(0)).device)
     outputs = {tuple(numbers[labels[ids]]) for port, ids in graph.ports.items() if port.side == "out"}
-    layers = [torch.tensor(groups, device=device) for groups in sorted(outputs) if max(groups) < count]
+    layers = [on_device(groups) for groups in sorted(outputs) if max(groups) < count]
     work = [call._replace(ports=[numbers[labels[ids]] for ids in call.ports]) for call in graph.work]
-    return ChannelGroups(count, blocks, torch.tensor(sizes[:count], device=device), layers, Macs(work, count))
+    return ChannelGroups(
+        count,
+        {name: on_device(groups) for name, groups in members.items()},
+        teams_of(members, sizes[:count], parameters),
+        on_device(sizes[:count], dtype=torch.float64),
+        layers,
+        Macs(work, count),
+    )

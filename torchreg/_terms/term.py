@@ -43,8 +43,8 @@ class Groups(NamedTuple):
     masks: Callable[[Tensor], list[tuple[Tensor, Tensor]]]  # from flags by group to each weight and its flags
 
 
-StepOf = Callable[[Tensor], tuple[Scalar, Scalar | None]]
-"""For a weight: λ·η, and the furthest that it may move."""
+StepOf = Callable[[Tensor, slice | Tensor], tuple[Scalar, Scalar | None]]
+"""For some rows of a weight: λ·η, and the furthest that they may move."""
 
 
 class JointProx(NamedTuple):
