@@ -1,5 +1,7 @@
 """Held gradients, compiled formulas, and operation counts, which need no clock."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torchvision
@@ -118,3 +120,15 @@ def test_what_cannot_be_compiled_says_so_and_runs(kind):
             train(model, optimizer, 2)
     assert len([warning for warning in caught if "cannot serve" in str(warning.message)]) == 1
     assert_same_weights(*models, 0)
+
+
+@pytest.mark.parametrize(("every", "schedule"), [(1, None), (4, None), (1, lambda step: 1.0)])
+def test_a_graph_capture_is_refused_where_it_would_freeze_something(every, schedule, monkeypatch):
+    """With a stand-in for the capture. test_accelerator.py has a real one."""
+    optimizer = optim.SGD((model := mlp()).parameters())
+    handle = attach(SpectralNorm(0.1, every=every), model, optimizer, schedule=schedule)
+    monkeypatch.setattr("torchreg._hooks.regularizer.Regularizer._is_captured", lambda _: True)
+    is_fixed = every == 1 and schedule is None
+    with nullcontext() if is_fixed else pytest.raises(RuntimeError, match="CUDA graph"):
+        optimizer.step()
+    assert handle.step == is_fixed

@@ -39,6 +39,7 @@ class Auto(PerTerm):
             gradient, or the model is sharded.
 
     >>> import torch, torchreg
+    >>> _ = torch.manual_seed(0)
     >>> model, x, y = torch.nn.Linear(50, 1), torch.randn(80, 50), torch.randn(80, 1)
     >>> def loss(model, batch):
     ...     return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
