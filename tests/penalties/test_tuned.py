@@ -110,6 +110,19 @@ def test_loss_term_on_every_layout(tuned, device, layouts):
     assert_close(*(torch.autograd.grad(value, weights) for value in values))
 
 
+@pytest.mark.usefixtures("_in_small_pieces")
+@given(threads=st.integers(1, 24), rows=st.integers(1, 72), columns=st.integers(900, 4000))
+def test_any_number_of_threads_shares_the_scratch_buffer(threads, rows, columns):
+    weight = torch.randn(rows, columns, requires_grad=True)
+    expected = weight.detach() - 0.05 * (0.5 * weight.sign() + weight)
+    torchreg.attach(ElasticNet(1.0), [weight], stepper := torch.optim.SGD([weight], 0.05))
+    weight.grad = torch.zeros_like(weight)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: threads)
+        stepper.step()
+    assert_close(weight, expected)
+
+
 @each_penalty
 def test_every_kind_of_derivative(tuned):
     weight = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)

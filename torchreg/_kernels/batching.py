@@ -1,5 +1,6 @@
 """How much work one kernel call gets."""
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +11,10 @@ from torch import Tensor
 CPU_PIECE = 1 << 20
 _ACCELERATOR_PIECE = 1 << 22
 OWN_LAUNCH = 1 << 18  # from this size on, a pass over memory costs an accelerator more than a launch
+_CHEAP_TO_ALLOCATE = 1 << 15
 _scratch = threading.local()
+
+Task = tuple[Sequence[Tensor], Tensor | None]
 
 
 def spans(tensors: Sequence[Tensor], accelerator_piece: int = _ACCELERATOR_PIECE) -> Iterator[slice]:
@@ -33,36 +37,45 @@ def pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     if size <= CPU_PIECE or not first.is_cpu:
         return iter([tensors])
     if all(tensor.is_contiguous() for tensor in tensors):
-        return zip(*(tensor.view(-1).split_with_sizes(_lengths(size)) for tensor in tensors), strict=True)
+        lengths = _lengths(size, CPU_PIECE)
+        return zip(*(tensor.view(-1).split_with_sizes(lengths) for tensor in tensors), strict=True)
     rows = max(1, CPU_PIECE * len(first) // size)
     return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
 
 
-def _lengths(size: int) -> list[int]:
-    count, rest = divmod(size, CPU_PIECE)
-    return [CPU_PIECE] * count + [rest] * (rest > 0)
+def _lengths(size: int, longest: int) -> list[int]:
+    count, rest = divmod(size, longest)
+    return [longest] * count + [rest] * (rest > 0)
 
 
-def worklist(*lists: Sequence[Tensor]) -> list[tuple[Sequence[Tensor], Tensor | None]]:
-    """The pieces of matching CPU tensors, each with scratch memory if that fits.
+def worklist(*lists: Sequence[Tensor]) -> list[Task]:
+    """The pieces of matching tensors, each with memory for one temporary if the kept buffer serves.
 
     Each kernel drives Python out of the cache, so the views take half as long when they are made first.
     """
-    return [
-        (piece, _scratch_for(piece[0])) for tensors in zip(*lists, strict=True) for piece in pieces(*tensors)
-    ]
+    return [task for tensors in zip(*lists, strict=True) for task in _tasks(tensors)]
 
 
-def scratch_like(piece: Tensor) -> Tensor:
-    """Memory for one CPU temporary at a time. It is kept: paging in fresh memory costs more than the work."""
-    return torch.empty_like(piece) if (kept := _scratch_for(piece)) is None else kept
+def _tasks(tensors: Sequence[Tensor]) -> list[Task]:
+    first = tensors[0]
+    size = first.numel()
+    fits = size > _CHEAP_TO_ALLOCATE and first.is_cpu and first.dtype == torch.float32
+    if not (fits and all(map(Tensor.is_contiguous, tensors))):
+        return [(piece, None) for piece in pieces(*tensors)]
+    # A row per thread keeps each part of the buffer in one core's cache, whatever the size of the piece.
+    rows = math.gcd(size, torch.get_num_threads())
+    width = CPU_PIECE // rows
+    tables = [tensor.view(rows, -1) for tensor in tensors]
+    if size // rows <= width:
+        return [(tables, _buffer().as_strided((rows, size // rows), (width, 1)))]
+    lengths = _lengths(size // rows, width)
+    parts = zip(*(table.split_with_sizes(lengths, 1) for table in tables), strict=True)
+    return [(piece, _buffer().as_strided(piece[0].shape, (width, 1))) for piece in parts]
 
 
-def _scratch_for(piece: Tensor) -> Tensor | None:
-    fits = piece.is_cpu and piece.dtype == torch.float32 and piece.is_contiguous()
-    if not (fits and 1 << 15 < piece.numel() <= CPU_PIECE):
-        return None
+def _buffer() -> Tensor:
+    """It is kept, because paging in fresh memory costs more than the work."""
     if not hasattr(_scratch, "buffer"):
         with torch.inference_mode(False):
             _scratch.buffer = torch.empty(CPU_PIECE, dtype=torch.float32, device="cpu")
-    return _scratch.buffer.as_strided(piece.shape, piece.stride())
+    return _scratch.buffer

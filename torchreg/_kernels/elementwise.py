@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._step_size import StepSize
 from .._tensors import Scalar, add_up, is_half, is_sharded, local, under_transform, widen
-from .batching import OWN_LAUNCH, pieces, scratch_like, spans, worklist
+from .batching import OWN_LAUNCH, pieces, spans, worklist
 from .compiling import compiled
 
 Tensors = list[Tensor] | tuple[Tensor, ...]
@@ -85,11 +85,8 @@ def _power_sum(tensors: Tensors, power: int, strengths: Sequence[float] | None) 
 def _cpu_power_sum(tensor: Tensor, power: int) -> Tensor:
     if power == 2 and tensor.numel() % _BLOCK == 0 and tensor.is_contiguous() and not is_half(tensor):
         return torch.linalg.vector_norm(tensor.view(-1, _BLOCK), dim=1).square_().sum()
-    sums = []
-    for (piece,) in pieces(tensor):
-        piece = widen(piece)
-        sums.append((torch.abs if power == 1 else torch.square)(piece, out=scratch_like(piece)).sum())
-    return add_up(sums)
+    magnitude = torch.abs if power == 1 else torch.square
+    return add_up([magnitude(widen(piece), out=scratch).sum() for (piece,), scratch in worklist([tensor])])
 
 
 def _gradients(weights: Tensors, scale: Scalar, l1: float, l2: float) -> Tensors:
@@ -237,12 +234,11 @@ def _threshold_unevenly(
 ) -> None:
     """A threshold of rate/d on w is a threshold of rate on w·d, which one kernel can apply."""
     offset = _as_tensor(eps, weights[0])
-    for pair in zip(weights, accumulators, strict=True):
-        for weight, accumulator in pieces(*pair):
-            spread = scratch_like(weight)
-            torch.add(_root(accumulator, spread) if root else accumulator, offset, out=spread)
-            weight.mul_(spread.clamp_min_(rate / limit))
-            _softshrink(weight, rate, out=weight).div_(spread)
+    for (weight, accumulator), scratch in worklist(weights, accumulators):
+        spread = torch.empty_like(weight) if scratch is None else scratch
+        torch.add(_root(accumulator, spread) if root else accumulator, offset, out=spread)
+        weight.mul_(spread.clamp_min_(rate / limit))
+        _softshrink(weight, rate, out=weight).div_(spread)
 
 
 def _root(piece: Tensor, out: Tensor) -> Tensor:
