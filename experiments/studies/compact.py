@@ -80,22 +80,12 @@ class Trial:
             yield pruned, fraction, self.pruned(share)
             yield narrow, fraction, self.fit(self.fresh(share), range(self.steps))
 
-    def rows(self, fractions: tuple[float, ...]) -> list[dict[str, Any]]:
-        rows, models = [], []
+    def results(self, fractions: tuple[float, ...]) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
         for method, fraction, model in self._models(fractions):
             accuracy, cost = self.accuracy(model), macs(model)
             print(f"seed {self.seed}, {method}: {accuracy:.1%} at {cost:,} MACs", flush=True)
-            rows.append(
-                {
-                    "method": method,
-                    "fraction": fraction,
-                    "seed": self.seed,
-                    "accuracy": accuracy,
-                    "macs": cost,
-                }
-            )
-            models.append(model)
-        return [row | {"latency_ms": ms} for row, ms in zip(rows, latencies(models), strict=True)]
+            arm = {"method": method, "fraction": fraction, "seed": self.seed}
+            yield model, arm | {"accuracy": accuracy, "macs": cost}
 
 
 def draw(runs: list[dict[str, Any]]) -> Figure:
@@ -118,7 +108,7 @@ def draw(runs: list[dict[str, Any]]) -> Figure:
             axis.plot([x / unit for x in means[0]], [100 * y for y in means[1]], color=colour)
         axis.set(xlabel=label, xlim=(0, None))
     axes[0].set_ylabel("test accuracy %")
-    axes[0].legend(frameon=False)
+    axes[0].legend(loc="lower right")
     return figure
 
 
@@ -129,11 +119,12 @@ def run(
     assert source.test is not None
     parts = [part[torch.arange(len(part))] for part in (source.train, source.test)]
     train, test = ((images.to(lab.device), labels.to(lab.device)) for images, labels in parts)
-    runs = []
-    for seed in range(3):
-        for row in Trial(train, test, steps, seed).rows(fractions):
-            runs.append(row)
-            logger = logger_in(lab.folder / f"{row['method']}-{row['fraction']}" / f"seed-{seed}")
-            logger.log_metrics({key: row[key] for key in ("accuracy", "macs", "latency_ms")}, steps)
-            logger.finalize("success")
+    trained = dict(pair for seed in range(3) for pair in Trial(train, test, steps, seed).results(fractions))
+    # All seeds are timed together, because a machine's speed drifts over minutes.
+    timed = zip(trained.values(), latencies(list(trained)), strict=True)
+    runs = [row | {"latency_ms": ms} for row, ms in timed]
+    for row in runs:
+        logger = logger_in(lab.folder / f"{row['method']}-{row['fraction']}" / f"seed-{row['seed']}")
+        logger.log_metrics({key: row[key] for key in ("accuracy", "macs", "latency_ms")}, steps)
+        logger.finalize("success")
     return draw(runs), {"runs": runs}

@@ -115,7 +115,8 @@ def test_the_compact_studys_rivals_get_the_same_size():
     dense = residual_cnn.macs(residual_cnn.network())
     assert residual_cnn.macs(pruned) == residual_cnn.macs(narrow) == pytest.approx(dense / 4, rel=0.06)
     assert residual_cnn.share_for(residual_cnn.macs(narrow)) == 0.5
-    (row,) = trial.rows(fractions=())
-    assert row["macs"] == dense and row["latency_ms"] > 0
-    runs = [row | {"method": method} for method in compact.METHODS]
+    ((model, row),) = trial.results(fractions=())
+    (latency,) = residual_cnn.latencies([model])
+    assert row["macs"] == dense and latency > 0
+    runs = [row | {"method": method, "latency_ms": latency} for method in compact.METHODS]
     assert [len(axis.collections) for axis in compact.draw(runs).axes] == [4, 4]
