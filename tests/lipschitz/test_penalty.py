@@ -55,6 +55,22 @@ def test_no_push_on_a_scale_that_batch_norm_would_undo():
     assert radial_gradients() == pytest.approx([1, 1, 1], abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("shape", "outputs", "channels"),
+    [((5,), 4, 4), ((5,), 1, 1), ((3, 5), 4, 3)],
+    ids=["folded", "scalar", "other axis"],
+)
+@pytest.mark.parametrize("norms", [1, 2])
+def test_batch_norm_leaves_only_the_gradient_across_each_filter(shape, outputs, channels, norms):
+    layer = nn.Linear(5, outputs)
+    model = nn.Sequential(layer, *(nn.BatchNorm1d(channels) for _ in range(norms)), nn.Linear(outputs, 2))
+    penalty = Lipschitz(input_shape=shape, target=1e-3)
+    (found,) = torch.autograd.grad(penalty(model), layer.weight)
+    (full,) = torch.autograd.grad(penalty(model.eval()), layer.weight)
+    directions = nn.functional.normalize(layer.weight.detach())
+    torch.testing.assert_close(found, full - directions * (full * directions).sum(1, keepdim=True))
+
+
 def residual_cnn(width, norm):
     block = nn.Sequential(conv(width, width), norm(width), nn.ReLU(), conv(width, width), norm(width))
     skip = Function(lambda x, block: (x + block(x)).relu(), block)

@@ -55,6 +55,15 @@ def test_the_direct_spectral_gradient_equals_autograds(dtype, squared, device):
         )
 
 
+@pytest.mark.parametrize("workspace", [1, 10_000])
+def test_layers_of_one_shape_get_the_same_gradients_in_smaller_teams(workspace, monkeypatch):
+    together, apart = pair(nn.ModuleList(nn.Conv2d(6, 6, 3) for _ in range(5)).double())
+    SpectralNorm()(together).backward()
+    monkeypatch.setattr("torchreg._linalg.power._TEAM_WORKSPACE", workspace)
+    SpectralNorm()(apart).backward()
+    assert_close([layer.weight.grad for layer in apart], [layer.weight.grad for layer in together])
+
+
 HELD = [lambda: SpectralNorm(0.1, every=4), lambda: Lipschitz(0.1, input_shape=(6,), target=0.01, every=4)]
 
 

@@ -25,6 +25,7 @@ class Operator(ABC):
     direct_size = 128  # up to here, one eigendecomposition is cheaper than iterating
     tolerance = 1e-6
     likeness: Hashable = None  # operators that share one, other than None, can be joined
+    workspace = 0  # the elements of its largest temporary, which joining adds up
 
     def joined(self, others: Sequence["Operator"]) -> "Operator":
         """One operator whose batch is this one's followed by the others', without a copy of any weight."""
@@ -122,6 +123,7 @@ class UnboundedConvolution(Operator):
         )
         self.block_shape = (len(self.weight), len(self.grid), *_block_shape(self.weight.shape[1], 4))
         self.likeness = self.weight.shape, tuple(convolution.taps)
+        self.workspace = math.prod(self.block_shape[:-1]) * max(self.weight.shape[1:3]) * len(self.positions)
 
     def joined(self, others: Sequence[Operator]) -> Operator:
         together = copy.copy(self)

@@ -15,6 +15,7 @@ from .singular import singular_values
 
 _KRYLOV_DEPTH = 6
 _EXACT_ROWS = 16
+_TEAM_WORKSPACE = 1_250_000  # about 45 MB of temporaries, however deep the network
 
 
 class Estimate(NamedTuple):
@@ -79,7 +80,12 @@ def _teams(operators: Sequence[Operator]) -> list[list[int]]:
         teams[index if op.likeness is None else (op.likeness, op.weight.dtype, op.weight.device)].append(
             index
         )
-    return list(teams.values())
+    return [team for alike in teams.values() for team in _split(alike, operators[alike[0]].workspace)]
+
+
+def _split(alike: list[int], workspace: int) -> list[list[int]]:
+    size = max(1, _TEAM_WORKSPACE // max(1, workspace))
+    return [alike[start : start + size] for start in range(0, len(alike), size)]
 
 
 def _merged(states: Sequence[State]) -> State:

@@ -58,6 +58,7 @@ class Flow:
     weights: tuple[Tensor, ...] = ()  # a chain of matrices, or one kernel
     convolution: Convolution | None = None
     diagonal: Tensor | None = None  # waits for the next layer; never set together with weights
+    filter_scales: Tensor | None = None  # of the last weight; they wait, to share a copy with BatchNorm's
     _settled: list[Tensor] = field(default_factory=list, init=False)
 
     def settle(self) -> Tensor:
@@ -67,24 +68,31 @@ class Flow:
             if self.diagonal is not None:
                 gains = [self.diagonal.abs().amax()]
             elif self.convolution:
-                gains = [self.norms.convolution(self.key, self.convolution, self.weights[0])]
+                gains = [self.norms.convolution(self.key, self.convolution, self._scaled_weights()[0])]
             elif self.weights:
-                gains = self.norms.dense(self.key, self.weights)
+                gains = self.norms.dense(self.key, self._scaled_weights())
             self._settled.append(reduce(_plus_log, gains, self.log))
         return self._settled[0]
+
+    def _scaled_weights(self) -> tuple[Tensor, ...]:
+        if self.filter_scales is None:
+            return self.weights
+        return *self.weights[:-1], self.weights[-1] * self.filter_scales
 
     def restart(self, log: Tensor) -> "Flow":
         return Flow(self.key, self.norms, log)
 
     def scale_free(self) -> "Flow":
         """The same bound, with a gradient only to the directions of the last layer's filters."""
-        weights = [weight.detach() for weight in self.weights]
+        weights, scales = [weight.detach() for weight in self.weights], None
         if weights and not (self.convolution and self.convolution.transposed):
-            last = self.weights[-1]
+            last = weights[-1] = self._scaled_weights()[-1]
             squares = last.square().sum(list(range(1, last.ndim)), keepdim=True) + 1e-30
-            weights[-1] = last * (squares.detach() / squares).sqrt()
+            scales = (squares.detach() / squares).sqrt()
         diagonal = None if self.diagonal is None else self.diagonal.detach()
-        return replace(self, log=self.log.detach(), weights=tuple(weights), diagonal=diagonal)
+        return replace(
+            self, log=self.log.detach(), weights=tuple(weights), diagonal=diagonal, filter_scales=scales
+        )
 
     def times(self, gain: float | Tensor) -> "Flow":
         """After any operation with this Lipschitz constant."""
@@ -100,30 +108,30 @@ class Flow:
             return self.sloped(diagonal.abs())
         if not self.weights:
             return replace(self, diagonal=diagonal if self.diagonal is None else diagonal * self.diagonal)
-        folded = _fold(diagonal, self.weights[-1], self.convolution, into_outputs=True)
-        if folded is None:
+        if not _is_per_channel(diagonal, self.weights[-1]):
             return replace(self.restart(self.settle()), diagonal=diagonal)
-        return replace(self, key=key, weights=(*self.weights[:-1], folded))
+        if self.filter_scales is not None:
+            diagonal = diagonal * self.filter_scales.view_as(diagonal)
+        folded = _fold(diagonal, self.weights[-1], self.convolution, into_outputs=True)
+        return replace(self, key=key, weights=(*self.weights[:-1], folded), filter_scales=None)
 
     def through(self, key: str, weight: Tensor, convolution: Convolution | None = None) -> "Flow":
         """After a dense layer on the last axis, or a convolution."""
         if self.weights and not self.convolution and not convolution:
-            return replace(self, key=key, weights=(*self.weights, weight))
-        folded = (
-            None if self.diagonal is None else _fold(self.diagonal, weight, convolution, into_outputs=False)
-        )
-        if folded is None:
+            return replace(self, key=key, weights=(*self._scaled_weights(), weight), filter_scales=None)
+        if self.diagonal is None or not _is_per_channel(self.diagonal, weight):
             return Flow(key, self.norms, self.settle(), (weight,), convolution)
+        folded = _fold(self.diagonal, weight, convolution, into_outputs=False)
         return Flow(key, self.norms, self.log, (folded,), convolution)
 
 
-def _fold(
-    diagonal: Tensor, weight: Tensor, convolution: Convolution | None, *, into_outputs: bool
-) -> Tensor | None:
-    """The weight with the scaling absorbed, if that varies along the channels alone."""
+def _is_per_channel(diagonal: Tensor, weight: Tensor) -> bool:
     channel_axis = 1 - weight.ndim
-    if diagonal.ndim < -channel_axis or diagonal.shape[channel_axis] != diagonal.numel():
-        return None
+    return diagonal.ndim >= -channel_axis and diagonal.shape[channel_axis] == diagonal.numel()
+
+
+def _fold(diagonal: Tensor, weight: Tensor, convolution: Convolution | None, *, into_outputs: bool) -> Tensor:
+    """The weight with a scaling of its channels absorbed."""
     groups, transposed = (convolution.groups, convolution.transposed) if convolution else (1, False)
     blocks = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
     shape = (groups, -1, 1, 1) if into_outputs != transposed else (groups, 1, -1, 1)

@@ -70,17 +70,21 @@ class Lipschitz(Penalty):
         selected = [p for slot in self._selector.slots(Catalogue(module)) for p in slot.parameters.values()]
         like = next(module.parameters(), captured.example)
         with full_precision(like.device):
-            # The first walk only collects the layers, so that their iterations can run together.
-            layers = _Layers()
-            log_lipschitz(captured, module, layers, selected)
-            # Errors multiply along the network, so a layer gets more iterations than in SpectralNorm.
-            found = spectral_norms(
-                layers.operators, *self._memory.estimation(module, self.training), iterations=2
-            )
-            log = log_lipschitz(
-                captured, module, _Layers(dict(zip(layers.operators, found, strict=True))), selected
-            )
+            norms = self._layer_norms(captured, module, selected)
+            log = log_lipschitz(captured, module, _Layers(norms), selected)
         return (log - math.log(self.target)).relu().to(like.device, widen(like.new_empty(0)).dtype)
+
+    def _layer_norms(
+        self, captured: Captured, module: nn.Module, selected: list[Tensor]
+    ) -> dict[str, Tensor]:
+        """This walk only collects the layers, so that their iterations can run together."""
+        layers = _Layers()
+        log_lipschitz(captured, module, layers, selected)
+        # Errors multiply along the network, so a layer gets more iterations than in SpectralNorm.
+        found = spectral_norms(
+            layers.operators, *self._memory.estimation(module, self.training), iterations=2
+        )
+        return dict(zip(layers.operators, found, strict=True))
 
     def _lower(self, use: Use) -> Term:
         return super()._lower(use)._replace(every=self.every)
