@@ -11,7 +11,7 @@ from .._model.layouts import Layout
 from .._model.sites import Site, Sites
 from .._model.stock import check_layer
 from .._step_size import StepSize
-from .._tensors import Scalar, is_sharded, whole, widen
+from .._tensors import Scalar, is_sharded, local, whole, widen
 from .term import Groups, Tally, Term
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -36,7 +36,7 @@ def grouped(plain: Term, by: str) -> Term:
                 target.addcmul_(site.tensor, slopes, value=units.cost * scale)
 
     def shrink(sites: Sites, size: StepSize) -> None:
-        one = sites[0].tensor.new_ones(())
+        one = local(sites[0].tensor).new_ones(())
         for index, (site, units) in enumerate(zip(sites, _units(sites, by), strict=True)):
             if size.accumulators or units is None:
                 plain_prox.shrink([site], size.of(slice(index, index + 1)))
