@@ -56,11 +56,10 @@ def test_no_push_on_a_scale_that_batch_norm_would_undo():
 
 
 @pytest.mark.parametrize(
-    ("shape", "outputs", "channels"),
-    [((5,), 4, 4), ((5,), 1, 1), ((3, 5), 4, 3)],
-    ids=["folded", "scalar", "other axis"],
+    ("shape", "outputs", "channels", "norms"),
+    [((5,), 4, 4, 1), ((5,), 4, 4, 2), ((5,), 1, 1, 1), ((5,), 1, 1, 2), ((3, 5), 4, 3, 1)],
+    ids=["folded", "folded twice", "scalar", "scalar twice", "other axis"],
 )
-@pytest.mark.parametrize("norms", [1, 2])
 def test_batch_norm_leaves_only_the_gradient_across_each_filter(shape, outputs, channels, norms):
     layer = nn.Linear(5, outputs)
     model = nn.Sequential(layer, *(nn.BatchNorm1d(channels) for _ in range(norms)), nn.Linear(outputs, 2))

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import torchreg
 from tests.support import assert_same_weights, data_loss, fit_digits, mlp, pair, saved_and_loaded, train
 from torchreg import ChannelLasso, GroupLasso, attach
+from torchreg._terms.channels import ChannelNorms
 from torchreg.schedules import Auto, TargetSparsity
 
 
@@ -166,16 +167,36 @@ def test_a_fraction_out_of_reach_is_refused(count, most):
         attach(penalty, model, optimizer, mode="proximal", schedule=TargetSparsity(0.95, hold=True))
 
 
-def test_a_normalised_layer_keeps_its_scale_on_the_way_to_a_high_fraction():
-    """Its scale costs no loss, so a plain rise of λ would take all of its channels to nearly zero."""
-    blocks = [(nn.Linear(n, 32), nn.BatchNorm1d(32), nn.ReLU()) for n in (64, 32)]
-    optimizer = optim.Adam(
-        (model := nn.Sequential(*blocks[0], *blocks[1], nn.Linear(32, 10))).parameters(), 0.01
-    )
-    schedule = TargetSparsity(0.75, hold=True)
-    handle = attach(ChannelLasso(input_shape=(64,)), model, optimizer, mode="proximal", schedule=schedule)
-    assert fit_digits(model, optimizer, 900) > 0.85
-    assert handle.strength == 0 and model[1].weight[model[1].weight != 0].abs().median() > 0.5
+def test_on_the_way_to_a_target_a_layer_gets_back_what_its_median_channel_lost():
+    model = nn.Sequential(nn.Linear(3, 5), norm := nn.BatchNorm1d(5), nn.ReLU(), nn.Linear(5, 2)).double()
+    start = torch.tensor([5.0, 4.0, 3.0, 2.0, 1.0], dtype=torch.float64)
+    norm.weight.data.copy_(start)
+    optimizer, penalty = optim.SGD(model.parameters(), 1e6), ChannelLasso(input_shape=(3,))
+    handle = attach(penalty, model, optimizer, mode="proximal", schedule=TargetSparsity(0.6, hold=True))
+    threshold = 1e6 * handle.strength * 2**0.5  # λ starts near 0
+    optimizer.step()
+    expected = torch.minimum(start, (start - threshold) * 3 / (3 - threshold))
+    assert expected[-1] < 0.95
+    assert_close(norm.weight.data, expected, atol=1e-12, rtol=0)
+
+
+def test_a_normalised_layer_keeps_its_scale_on_the_way_to_a_high_fraction(monkeypatch):
+    """Its scale costs no loss, so a plain rise of λ takes all of its channels to nearly zero."""
+
+    def trained():
+        torch.manual_seed(0)
+        blocks = [(nn.Linear(n, 32), nn.BatchNorm1d(32), nn.ReLU()) for n in (64, 32)]
+        model = nn.Sequential(*blocks[0], *blocks[1], nn.Linear(32, 10))
+        optimizer, schedule = optim.Adam(model.parameters(), 0.01), TargetSparsity(0.75, hold=True)
+        handle = attach(ChannelLasso(input_shape=(64,)), model, optimizer, mode="proximal", schedule=schedule)
+        accuracy, scales = fit_digits(model, optimizer, 900), model[1].weight.detach().abs()
+        return accuracy, handle.strength, scales[scales != 0].median()
+
+    accuracy, strength, scale = trained()
+    monkeypatch.setattr(ChannelNorms, "_regrowth", lambda self, before, norms: torch.ones_like(norms))
+    *_, plain_scale = trained()
+    assert accuracy > 0.85 and strength == 0
+    assert scale > 10 * plain_scale
 
 
 def chosen_features(seed, steps=1500):

@@ -56,6 +56,7 @@ def keep_zeros(model: Model, optimizer: Optimizer) -> Handle:
     Raises:
         ValueError: The optimizer holds none of the model's parameters.
 
+    >>> import torch
     >>> w = torch.tensor([0.0, 1.0], requires_grad=True)
     >>> optimizer = torch.optim.SGD([w], lr=0.5)
     >>> handle = keep_zeros(w, optimizer)
