@@ -20,6 +20,8 @@ _PATIENCE = 5.0  # seconds, after which progress is shown
 
 
 class _Certain:
+    is_certain = True
+
     def __init__(self, advance: Callable[[int], object]) -> None:
         self._advance = advance
 
@@ -62,7 +64,7 @@ def lipschitz_bound(model: nn.Module, input_shape: Sequence[int]) -> float:
     with torch.inference_mode(False), torch.no_grad(), unrounded(captured.example.device):
         layers = checked_layers(captured, module)  # a refusal should not wait for the norms
         with tqdm(desc="lipschitz_bound", total=layers, unit="layer", delay=_PATIENCE, leave=False) as bar:
-            log = log_lipschitz(captured, module, _Certain(bar.update), double=True)
+            log = log_lipschitz(captured, module, _Certain(bar.update))
     # Where the bound is attained, a slope measured in the model's own precision must not round above it.
     bound = log.exp().item() * (1 + (1e-12 if captured.example.dtype == torch.float64 else 5e-7))
     _refuse_if_steeper(module, captured.example, bound)

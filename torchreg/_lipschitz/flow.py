@@ -17,6 +17,8 @@ LOG_ZERO = -1e6  # finite, so that no gradient becomes NaN; its exp is still exa
 class Norms(Protocol):
     """Certain bounds for `lipschitz_bound`, differentiable estimates for the penalty."""
 
+    is_certain: bool  # if so, folding may round nothing away, and no gradient is taken
+
     def dense(self, key: str, matrices: Sequence[Tensor]) -> Sequence[float | Tensor]:
         """Factors for a chain of matrices that are joined by slopes in [0, 1]."""
 
@@ -79,6 +81,9 @@ class Flow:
             return self.weights
         return *self.weights[:-1], self.weights[-1] * self.filter_scales
 
+    def _precise(self, weight: Tensor) -> Tensor:
+        return weight.double() if self.norms.is_certain else weight
+
     def restart(self, log: Tensor) -> "Flow":
         return Flow(self.key, self.norms, log)
 
@@ -112,7 +117,7 @@ class Flow:
             return replace(self.restart(self.settle()), diagonal=diagonal)
         if self.filter_scales is not None:
             diagonal = diagonal * self.filter_scales.view_as(diagonal)
-        folded = _fold(diagonal, self.weights[-1], self.convolution, into_outputs=True)
+        folded = _fold(diagonal, self._precise(self.weights[-1]), self.convolution, into_outputs=True)
         return replace(self, key=key, weights=(*self.weights[:-1], folded), filter_scales=None)
 
     def through(self, key: str, weight: Tensor, convolution: Convolution | None = None) -> "Flow":
@@ -121,7 +126,7 @@ class Flow:
             return replace(self, key=key, weights=(*self._scaled_weights(), weight), filter_scales=None)
         if self.diagonal is None or not _is_per_channel(self.diagonal, weight):
             return Flow(key, self.norms, self.settle(), (weight,), convolution)
-        folded = _fold(self.diagonal, weight, convolution, into_outputs=False)
+        folded = _fold(self.diagonal, self._precise(weight), convolution, into_outputs=False)
         return Flow(key, self.norms, self.log, (folded,), convolution)
 
 

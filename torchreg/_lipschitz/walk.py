@@ -26,15 +26,10 @@ _REASONS = {"scaled_dot_product_attention": "attention has no Lipschitz constant
 
 
 def log_lipschitz(
-    captured: Captured,
-    model: nn.Module,
-    norms: Norms,
-    trained: Iterable[Tensor] = (),
-    *,
-    double: bool = False,
+    captured: Captured, model: nn.Module, norms: Norms, trained: Iterable[Tensor] = ()
 ) -> Tensor:
     """ln L, differentiable in the `trained` parameters."""
-    return _Walk(captured, model, norms, {id(tensor) for tensor in trained}, double).run()
+    return _Walk(captured, model, norms, {id(tensor) for tensor in trained}).run()
 
 
 def checked_layers(captured: Captured, model: nn.Module) -> int:
@@ -44,6 +39,7 @@ def checked_layers(captured: Captured, model: nn.Module) -> int:
 
 
 class _Counting:
+    is_certain = False
     total = 0
 
     def dense(self, key: str, matrices: Sequence[Tensor]) -> list[float]:
@@ -56,14 +52,8 @@ class _Counting:
 
 
 class _Walk:
-    def __init__(self, captured: Captured, model: nn.Module, norms: Norms, trained: set[int], double: bool):
-        self.captured, self.model, self.norms, self.trained, self.double = (
-            captured,
-            model,
-            norms,
-            trained,
-            double,
-        )
+    def __init__(self, captured: Captured, model: nn.Module, norms: Norms, trained: set[int]):
+        self.captured, self.model, self.norms, self.trained = captured, model, norms, trained
         # Going to eval mode may change a tensor, as when it merges a low-rank update.
         self.evaluated = twin(model) if has_own_modes(model) else model
         self.values: dict[fx.Node, Any] = {}
@@ -136,10 +126,10 @@ class _Walk:
                 self._ruled_gain(module_at(self.evaluated, call["path"]), tuple(call.input_shape[1:]))
             )
         elif name in RULES:
-            if self._tracks_statistics(call):
+            if not self.norms.is_certain and self._tracks_statistics(call):
                 # Shrinking what comes before only shrinks the running variance, and the bound stays.
                 call.args["input"] = call.x.scale_free()
-            flow = RULES[name](self._in_double(call) if self.double else call)
+            flow = RULES[name](self._in_double(call) if self.norms.is_certain else call)
         else:
             raise NoBound(_REASONS.get(name, "no rule is known for it"))
         if isinstance(value, Tensor) and not value.is_floating_point() and node.users:
@@ -151,9 +141,12 @@ class _Walk:
         return name is not None and module_at(self.model, name.rpartition(".")[0]).training
 
     def _in_double(self, call: Call) -> Call:
-        """So that folding rounds nothing away."""
+        """So that no rule rounds. A dense layer's weight can be huge, and is converted where it is used."""
+        spared = "weight" if _name(call.node) == "linear" else None
         floats = {
-            k: v.double() for k, v in call.args.items() if isinstance(v, Tensor) and v.is_floating_point()
+            name: value.double()
+            for name, value in call.args.items()
+            if isinstance(value, Tensor) and value.is_floating_point() and name != spared
         }
         return Call(call.node, call.args | floats, call.nodes, call.values)
 

@@ -109,6 +109,8 @@ class Lipschitz(Penalty):
 class _Layers:
     """Follows what `lipschitz_bound` measures for each layer. Until it has their norms, it collects them."""
 
+    is_certain = False
+
     def __init__(self, norms: dict[str, Tensor] | None = None) -> None:
         self.operators: dict[str, Operator] = {}
         self._norms = norms
