@@ -9,38 +9,9 @@ import transformers
 
 import torchreg
 from tests.support import assert_same_weights, matrices
+from tests.transformers_support import trainer
 from torchreg.schedules import Auto
 from torchreg.transformers import Constrain, Regularize
-
-TEXTS = [
-    {"input_ids": ids, "labels": ids}
-    for ids in torch.randint(30, (48, 8), generator=torch.Generator().manual_seed(0))
-]
-
-
-def trainer(folder, *callbacks, evaluates=True, **options):
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=30, n_positions=8, n_embd=24, n_layer=1, n_head=2)
-    defaults = {
-        "max_steps": 8,
-        "per_device_train_batch_size": 4,
-        "gradient_accumulation_steps": 2,
-        "use_cpu": True,
-    }
-    defaults |= {
-        "learning_rate": 0.01,
-        "logging_steps": 4,
-        "save_steps": 3,
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-    return transformers.Trainer(
-        transformers.GPT2LMHeadModel(config),
-        transformers.TrainingArguments(str(folder), **defaults | options),
-        train_dataset=TEXTS[:24],
-        eval_dataset=TEXTS[24:] if evaluates else None,
-        callbacks=list(callbacks),
-    )
 
 
 def test_decoupled_l2_equals_the_trainers_weight_decay_and_is_logged(tmp_path):

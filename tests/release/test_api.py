@@ -2,12 +2,17 @@
 
 import ast
 import inspect
+import io
+import re
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 
 import torchreg
 import torchreg.lightning
+import torchreg.transformers
+import torchreg_experiments
 from torchreg_experiments import cli, settings
 
 ARMS = "torchreg compare --arms "
@@ -28,16 +33,25 @@ def members(name, cls):
 
 
 def api():
-    for module in (torchreg, torchreg.schedules, torchreg.lightning):
+    for module in (
+        torchreg,
+        torchreg.schedules,
+        torchreg.lightning,
+        torchreg.transformers,
+        torchreg_experiments,
+    ):
         for key in sorted(module.__all__):
             name, item = f"{module.__name__}.{key}", getattr(module, key)
-            # A Handle comes from attach or constrain.
-            yield name + (signature(item) if callable(item) and item is not torchreg.Handle else "")
+            is_only_returned = key in ("Handle", "Comparison")
+            yield name + (signature(item) if callable(item) and not is_only_returned else "")
             if isinstance(item, type):
                 yield from members(name, item)
     for key, default in vars(settings.parse([])).items():
         yield f"torchreg compare --{key.replace('_', '-')} {list(default) if key == 'arms' else default}"
     yield from (f"torchreg study {name}" for name in cli.STUDIES)
+    with redirect_stdout(io.StringIO()) as usage, pytest.raises(SystemExit):
+        cli.main(["study", "--help"])
+    yield from (f"torchreg study {flag}" for flag in sorted(set(re.findall(r"--[\w-]+", usage.getvalue()))))
 
 
 def parsed(line):

@@ -114,3 +114,22 @@ def test_the_state_of_auto_held_gradients_and_zeros():
         again = handle.state_dict()
         assert again.pop("hook") == state.pop("hook")
         torch.testing.assert_close({key: again[key] for key in state}, state, atol=0, rtol=0)
+
+
+def half_precision():
+    torch.manual_seed(0)
+    model = mlp(6, 4, 3, dtype=torch.bfloat16)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    penalty = torchreg.L2(0.01) + torchreg.SpectralNorm(0.01, every=2)
+    return model, optimizer, torchreg.attach(penalty, model, optimizer, mode="decoupled")
+
+
+def thawed_late():
+    """The first layer joins the optimizer after `keep_zeros` has started."""
+    torch.manual_seed(0)
+    model = mlp(6, 6, 6)
+    model[2].weight.data[0] = 0
+    optimizer = torch.optim.SGD(model[2].parameters(), 0.1)
+    handle = torchreg.keep_zeros(model, optimizer)
+    optimizer.add_param_group({"params": model[0].parameters()})
+    return model, optimizer, handle
