@@ -7,8 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+State = dict[str, Any]
+"""Numbers, texts, tensors, and lists and dicts of them: what `torch.load(weights_only=True)` reads."""
 
-def check_number(name: str, value: Any, *, positive: bool = False, at_most: float = math.inf) -> float:
+StoredState = Mapping[str, Any]
+
+
+def check_number(name: str, value: object, *, positive: bool = False, at_most: float = math.inf) -> float:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, Real):
@@ -21,7 +26,7 @@ def check_number(name: str, value: Any, *, positive: bool = False, at_most: floa
     return number
 
 
-def check_count(name: str, value: Any, *, minimum: int = 1) -> int:
+def check_count(name: str, value: object, *, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} is {value!r}. Pass a whole number of at least {minimum}.")
     return int(value)
@@ -33,7 +38,7 @@ def check_choice(name: str, value: str, choices: Collection[str]) -> str:
     return value
 
 
-def check_shape(shape: Any) -> tuple[int, ...]:
+def check_shape(shape: object) -> tuple[int, ...]:
     if not isinstance(shape, Sequence) or not all(isinstance(n, Integral) and int(n) > 0 for n in shape):
         raise ValueError(
             f"input_shape is {shape!r}. Pass one example's shape without the batch axis, "
@@ -42,10 +47,10 @@ def check_shape(shape: Any) -> tuple[int, ...]:
     return tuple(int(n) for n in shape)
 
 
-def check_state(owner: str, state: Mapping[str, Any], version: int, keys: Collection[str]) -> None:
-    if state.get("format", version) != version:
+def check_state(owner: str, state: StoredState, newest: int, keys: Collection[str]) -> None:
+    if state.get("format", newest) not in range(1, newest + 1):
         raise ValueError(
-            f"This {owner} state has format {state['format']!r}, and this torchreg reads format {version}. "
+            f"This {owner} state has format {state['format']!r}, and this torchreg reads up to {newest}. "
             "Upgrade torchreg."
         )
     if missing := [key for key in ("format", *keys) if key not in state]:

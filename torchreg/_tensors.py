@@ -3,10 +3,13 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 Scalar = float | Tensor
 """A number, or a 0-d tensor where reading it would stall an accelerator."""
@@ -29,7 +32,7 @@ def squared(tensor: Tensor) -> Tensor:
     return (tensor * tensor.conj()).real if tensor.is_complex() else tensor.square()
 
 
-def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Keeps autocast from rounding matrix products."""
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
@@ -105,27 +108,22 @@ def eagerly(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
-def host_scalar(value: Scalar) -> Scalar:
-    """A Python number, unless that would wait for an accelerator."""
-    return value.item() if isinstance(value, Tensor) and value.is_cpu else value
-
-
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
     # Importing DTensor to test for it would add half a second to `import torchreg`.
     return hasattr(tensor, "device_mesh")
 
 
-def local(tensor: Any) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     """This rank's shard. No communication."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def whole(tensor: Any) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     """The full tensor, gathered from all ranks."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def shard_like(full: Tensor, like: Any) -> Tensor:
+def shard_like(full: Tensor, like: Tensor) -> Tensor:
     """The part of `full` that lines up with this rank's shard of `like`. No communication."""
     if not is_sharded(like):
         return full
@@ -134,12 +132,13 @@ def shard_like(full: Tensor, like: Any) -> Tensor:
     return distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None).to_local()
 
 
-def placed_like(tensor: Any, like: Any) -> Tensor:
+def placed_like(tensor: "DTensor", like: Tensor) -> Tensor:
     """One DTensor, spread over the ranks as another is."""
+    assert is_sharded(like)
     return tensor if tensor.placements == like.placements else tensor.redistribute(placements=like.placements)
 
 
-def sum_shards(part: Tensor, like: Any) -> Tensor:
+def sum_shards(part: Tensor, like: Tensor) -> Tensor:
     """Adds up a value that each rank computed from its shard of `like`."""
     if not is_sharded(like):
         return part
@@ -150,7 +149,7 @@ def sum_shards(part: Tensor, like: Any) -> Tensor:
     return total + (part - part.detach())
 
 
-def add_scaled_(target: Tensor, source: Any, scale: Scalar) -> None:
+def add_scaled_(target: Tensor, source: Tensor, scale: Scalar) -> None:
     """target += scale · source, shard by shard."""
     if is_sharded(source):
         source = placed_like(source, target)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, optim
 
+from .._kernels.device import host_scalar
 from .._model.sites import Site, holding, tensors_of
 from .._optimizers.dispatch import Scaling
 from .._optimizers.step_sizes import StepSizes
 from .._optimizers.wrappers import updater
-from .._tensors import Scalar, host_scalar, is_half
+from .._tensors import Scalar, is_half
 from .._terms.groups import groups_of
 from .._terms.term import AddGradient, Groups, Shrink, Term
 from .collapse import CollapseWatch

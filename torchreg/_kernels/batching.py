@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .device import on_host
+
 # On a CPU, a piece and its temporaries stay in cache, so several operations cost one pass over memory.
 CPU_PIECE = 1 << 20
 _ACCELERATOR_PIECE = 1 << 22
@@ -20,7 +22,7 @@ Task = tuple[Sequence[Tensor], Tensor | None]
 def spans(tensors: Sequence[Tensor], accelerator_piece: int = _ACCELERATOR_PIECE) -> Iterator[slice]:
     """Runs of whole tensors, none much larger than the largest, so temporaries never add up to a model."""
     sizes = [tensor.numel() for tensor in tensors]
-    budget = CPU_PIECE if tensors[0].is_cpu else max(accelerator_piece, *sizes)
+    budget = CPU_PIECE if on_host(tensors[0]) else max(accelerator_piece, *sizes)
     start = filled = 0
     for index, size in enumerate(sizes):
         if filled and filled + size > budget:
@@ -34,7 +36,7 @@ def pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     """Matching views of tensors of one shape, cache-sized on a CPU."""
     first = tensors[0]
     size = first.numel()
-    if size <= CPU_PIECE or not first.is_cpu:
+    if size <= CPU_PIECE or not on_host(first):
         return iter([tensors])
     if all(tensor.is_contiguous() for tensor in tensors):
         lengths = _lengths(size, CPU_PIECE)
@@ -59,7 +61,7 @@ def worklist(*lists: Sequence[Tensor]) -> list[Task]:
 def _tasks(tensors: Sequence[Tensor]) -> list[Task]:
     first = tensors[0]
     size = first.numel()
-    fits = size > _CHEAP_TO_ALLOCATE and first.is_cpu and first.dtype == torch.float32
+    fits = size > _CHEAP_TO_ALLOCATE and on_host(first) and first.dtype == torch.float32
     if not (fits and all(map(Tensor.is_contiguous, tensors))):
         return [(piece, None) for piece in pieces(*tensors)]
     # A row per thread keeps each part of the buffer in one core's cache, whatever the size of the piece.

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._step_size import StepSize
 from .._tensors import Scalar, add_up, is_half, is_sharded, local, under_transform, widen
 from .batching import OWN_LAUNCH, pieces, spans, worklist
-from .compiling import compiled
+from .device import on_host
 
 Tensors = list[Tensor] | tuple[Tensor, ...]
 
@@ -74,7 +74,7 @@ def _weighted(tensors: Tensors, strengths: Sequence[float] | None) -> Tensors:
 
 
 def _power_sum(tensors: Tensors, power: int, strengths: Sequence[float] | None) -> Tensor:
-    if tensors[0].is_cpu:
+    if on_host(tensors[0]):
         return add_up(list(_weighted([_cpu_power_sum(tensor, power) for tensor in tensors], strengths)))
     norms = torch._foreach_norm(tensors, power, dtype=torch.float32 if is_half(tensors[0]) else None)
     if strengths is not None:
@@ -95,7 +95,7 @@ def _gradients(weights: Tensors, scale: Scalar, l1: float, l2: float) -> Tensors
         return [(scale * (l1 * w.sign() + 2 * l2 * w)).to(w.dtype) for w in weights]
     if not l1:
         return torch._foreach_mul(weights, 2 * l2 * scale)
-    if weights[0].is_cpu and not l2:
+    if on_host(weights[0]) and not l2:
         gradients = [torch.empty_like(weight) for weight in weights]
         for pair in zip(weights, gradients, strict=True):
             for weight, gradient in pieces(*pair):
@@ -109,15 +109,13 @@ def _gradients(weights: Tensors, scale: Scalar, l1: float, l2: float) -> Tensors
 
 
 def add_gradient(
-    weights: Sequence[Tensor], targets: Sequence[Tensor], scale: Scalar, l1: float, l2: float, compile: bool
+    weights: Sequence[Tensor], targets: Sequence[Tensor], scale: Scalar, l1: float, l2: float
 ) -> None:
     """target += scale · ∇Ω. A target may be its weight."""
     weights, targets = list(map(local, weights)), list(map(local, targets))
     if not l1 and not isinstance(scale, Tensor):
         torch._foreach_add_(targets, weights, alpha=2 * l2 * scale)
-    elif compile:
-        compiled(_add_gradient)(weights, targets, _as_tensor(scale, weights[0]), l1, l2)
-    elif weights[0].is_cpu:
+    elif on_host(weights[0]):
         factor = float(scale)
         apart = weights[0].data_ptr() != targets[0].data_ptr() and weights[0].numel() > 0
         for (weight, target), scratch in worklist(weights, targets):
@@ -132,26 +130,18 @@ def add_gradient(
             torch._foreach_add_(targets[span], _gradients(weights[span], scale, l1, l2))
 
 
-def _add_gradient(weights: list[Tensor], targets: list[Tensor], scale: Tensor, l1: float, l2: float) -> None:
-    slopes = torch._foreach_add(torch._foreach_mul(torch._foreach_sign(weights), l1), weights, alpha=2 * l2)
-    torch._foreach_add_(targets, torch._foreach_mul(slopes, scale))
-
-
-def shrink(weights: Sequence[Tensor], size: StepSize, l1: float, l2: float, compile: bool) -> None:
+def shrink(weights: Sequence[Tensor], size: StepSize, l1: float, l2: float) -> None:
     """The prox, in place."""
     weights = list(map(local, weights))
     accumulators = [widen(local(tensor)) for tensor in size.accumulators or ()]
     # The floor keeps the step finite where eps is 0 and a weight has had no gradient.
     numbers = size.rate, size.eps + 1e-15, 0.0 if size.limit is None else size.limit
-    if compile:
-        tensors = [_as_tensor(number, weights[0]) for number in numbers]
-        compiled(_shrink)(weights, accumulators, *tensors, size.root, l1, l2)
-    elif weights[0].is_cpu:
+    if on_host(weights[0]):
         _shrink_each(weights, accumulators, numbers, size.root, l1, l2)
     else:
         # Tensor by tensor takes half the passes, but needs its numbers on the host.
-        on_host = not any(isinstance(number, Tensor) for number in numbers)
-        alone = [on_host and weight.numel() >= OWN_LAUNCH for weight in weights]
+        are_plain = not any(isinstance(number, Tensor) for number in numbers)
+        alone = [are_plain and weight.numel() >= OWN_LAUNCH for weight in weights]
         if any(alone):
             large = list(compress(weights, alone)), list(compress(accumulators, alone))
             _shrink_each(*large, numbers, size.root, l1, l2)
@@ -183,9 +173,9 @@ def _shrink_each(
 def _shrink(
     weights: list[Tensor],
     accumulators: list[Tensor],
-    rate: Any,
-    eps: Any,
-    limit: Any,
+    rate: Scalar,
+    eps: Scalar,
+    limit: Scalar,
     root: bool,
     l1: float,
     l2: float,
@@ -233,7 +223,7 @@ def _threshold_unevenly(
     weights: list[Tensor], accumulators: list[Tensor], rate: float, eps: float, limit: float, root: bool
 ) -> None:
     """A threshold of rate/d on w is a threshold of rate on w·d, which one kernel can apply."""
-    offset = _as_tensor(eps, weights[0])
+    offset = widen(weights[0].new_empty(())).fill_(eps)
     for (weight, accumulator), scratch in worklist(weights, accumulators):
         spread = torch.empty_like(weight) if scratch is None else scratch
         torch.add(_root(accumulator, spread) if root else accumulator, offset, out=spread)
@@ -243,10 +233,4 @@ def _threshold_unevenly(
 
 def _root(piece: Tensor, out: Tensor) -> Tensor:
     # On a CPU, these two are vector instructions, where sqrt is a slower library call.
-    return torch.rsqrt(piece, out=out).reciprocal_() if piece.is_cpu else torch.sqrt(piece, out=out)
-
-
-def _as_tensor(number: Scalar, like: Tensor) -> Tensor:
-    """As a float, a changing number would recompile the kernel at every step."""
-    dtype = torch.float32 if is_half(like) else like.dtype
-    return number.to(dtype) if isinstance(number, Tensor) else like.new_full((), number, dtype=dtype)
+    return torch.rsqrt(piece, out=out).reciprocal_() if on_host(piece) else torch.sqrt(piece, out=out)

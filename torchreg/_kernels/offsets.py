@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._tensors import Scalar
 from .batching import spans, worklist
+from .device import on_host
 
 
 def add(
@@ -20,7 +21,7 @@ def add(
 
     The difference comes first. Two scaled adds would leave rounding at w = w₀, which Adam amplifies.
     """
-    if weights[0].is_cpu:
+    if on_host(weights[0]):
         alpha, importances = float(scale), [factors] if factors else []
         for (weight, start, target, *factor), scratch in worklist(weights, starts, targets, *importances):
             offset = torch.sub(weight, start, out=scratch)

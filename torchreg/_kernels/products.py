@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._tensors import under_transform
+from .device import on_host
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
     "AVX"
@@ -14,7 +15,7 @@ _FEW_ROWS = 16  # up to here, the transposed product is faster, even with its co
 
 def thin_product(rows: Tensor, matrix: Tensor) -> Tensor:
     """rows @ matrix, without autograd. For such shapes, oneDNN is about twice as fast as the BLAS."""
-    suits = matrix.is_cpu and matrix.numel() >= _SMALLEST and matrix.dtype == torch.float32
+    suits = on_host(matrix) and matrix.numel() >= _SMALLEST and matrix.dtype == torch.float32
     if not (suits and _HAS_ONEDNN and torch.backends.mkldnn.enabled) or under_transform():
         return rows @ matrix
     if matrix.ndim == 3:

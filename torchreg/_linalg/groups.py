@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._kernels.device import has_converged, newton_steps
 from .._tensors import Scalar
 
 
@@ -26,7 +27,7 @@ def shrink_groups_unevenly(groups: Tensor, thresholds: Tensor) -> Tensor:
     limits = torch.finfo(magnitudes.dtype)
     thresholds = thresholds.clamp_min(limits.tiny**0.5)
     norm = (magnitudes - thresholds).amax(1, keepdim=True).clamp_min(0)
-    for _ in range(50 if groups.is_cpu else 12):  # on an accelerator, testing for the end would stall it
+    for _ in newton_steps(groups, on_accelerator=12):
         shifted = norm + thresholds
         ratios = (magnitudes / shifted).square_()
         length = ratios.sum(1, keepdim=True)
@@ -34,6 +35,6 @@ def shrink_groups_unevenly(groups: Tensor, thresholds: Tensor) -> Tensor:
             length <= 1, 0, length * (length.sqrt() - 1) / ratios.div_(shifted).sum(1, keepdim=True)
         )
         norm = norm + rise
-        if groups.is_cpu and not (rise > limits.eps**0.75 * norm).any():
+        if has_converged(norm, rise):
             break
     return groups * torch.where(thresholds > limits.tiny**0.5, norm / (norm + thresholds), 1)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -31,12 +31,16 @@ def runnable(model: object, purpose: str) -> nn.Module:
     return module
 
 
+def forked_generators(device: torch.device) -> AbstractContextManager[object]:
+    """PyTorch's global generators get their states back afterwards."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+
+
 @contextmanager
 def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """Loaders, augmentations and dropout draw from the global generators, which training must keep."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type):
+    with forked_generators(device):
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
@@ -62,9 +66,8 @@ def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
 
 def run_example(model: nn.Module, shape: tuple[int, ...]) -> None:
     example = example_input(model, shape)
-    devices = [] if example.is_cpu else [example.device]
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type=example.device.type):
+        with torch.no_grad(), forked_generators(example.device):
             model(example)
     except (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
         raise ValueError(

@@ -79,6 +79,13 @@ def is_fully_sharded(module: nn.Module) -> bool:
     return hasattr(type(module), "reshard") and hasattr(type(module), "unshard")
 
 
+def parameters_by_name(model: Resolved) -> dict[str, Tensor]:
+    """Tied ones once. Bare tensors are named by their positions."""
+    if isinstance(model, nn.Module):
+        return {plain_name(name): parameter for name, parameter in model.named_parameters()}
+    return {str(index): tensor for index, tensor in enumerate({id(t): t for t in model}.values())}
+
+
 def plain_name(name: str) -> str:
     """A parameter's name without the parts that wrappers add."""
     return ".".join(part for part in name.split(".") if part not in WRAPPER_CHILDREN)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from .._tensors import Scalar, host_scalar, outside_autograd
+from .._kernels.device import host_scalar
+from .._tensors import Scalar, outside_autograd
 from .nesting import is_nested
 from .schedule_free import OwnCopy, is_schedule_free
 from .watchdog import Watchdog

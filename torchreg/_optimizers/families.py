@@ -6,7 +6,8 @@ import warnings
 
 from torch.optim import Optimizer
 
-from .._tensors import Scalar, host_scalar
+from .._kernels.device import host_scalar
+from .._tensors import Scalar
 from .rules import Group
 from .schedule_free import is_schedule_free
 from .step_sizes import rule_owner

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import optim
 
-from .._tensors import Scalar, host_scalar
+from .._kernels.device import host_scalar
+from .._tensors import Scalar
 
 Group = Mapping[str, Any]
 

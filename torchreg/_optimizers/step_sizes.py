@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._checks import check_number
+from .._kernels.device import host_scalar, on_host
 from .._step_size import StepSize
-from .._tensors import Scalar, host_scalar, widen
+from .._tensors import Scalar, widen
 from .rules import BUILT_IN, FOREIGN, Group, InParts, NoRule, Step, learning_rate
 
 Rule = Callable[[Group, Mapping[str, Any]], Scalar]
@@ -114,7 +115,7 @@ class StepSizes:
     def _registered(self, rule: Rule, group: Group, weight: Tensor) -> StepSize:
         size = rule(group, self._optimizer.state.get(weight, {}))
         name = f"The registered step size of {type(self._optimizer).__name__}"
-        if not isinstance(size, Tensor) or (size.is_cpu and size.ndim == 0):
+        if not isinstance(size, Tensor) or (on_host(size) and size.ndim == 0):
             return StepSize(check_number(name, size))
         if size.ndim == 0:
             return StepSize(size)
@@ -128,7 +129,7 @@ class StepSizes:
         return StepSize(1.0, [widen(size).reciprocal()], root=False)
 
     def _labels(self, counts: list[Scalar]) -> list[float]:
-        on_device = [count for count in counts if isinstance(count, Tensor) and not count.is_cpu]
+        on_device = [count for count in counts if isinstance(count, Tensor) and not on_host(count)]
         if len(on_device) < len(counts):
             return list(map(float, counts))
         # Fused optimizers count on the device. These weights step together, so one reading is enough.

@@ -44,8 +44,8 @@ def _inside(wrapper: object) -> object | None:
         return named
     if not hasattr(wrapper, "param_groups"):
         return None
-    held = {id(v): v for v in getattr(wrapper, "__dict__", {}).values() if isinstance(v, Optimizer)}
-    covering = [inner for inner in held.values() if _weights(wrapper) <= _weights(inner)]
+    inside = {id(v): v for v in getattr(wrapper, "__dict__", {}).values() if isinstance(v, Optimizer)}
+    covering = [inner for inner in inside.values() if _weights(wrapper) <= _weights(inner)]
     return covering[0] if len(covering) == 1 else None
 
 

@@ -1,6 +1,6 @@
 """A penalty on the model's slope at the data."""
 
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
 from functools import reduce
 
 import torch
@@ -8,16 +8,10 @@ from torch import Tensor, nn
 
 from .._checks import check_choice, check_number
 from .._lipschitz.jacobian import checked, jacobian_rows, outputs_at
+from .._model.running import forked_generators
 from .._tensors import eagerly, widen
 
 _NAME = "GradientPenalty"
-
-
-def _own_dropout(device: torch.device, draws: bool) -> AbstractContextManager[object]:
-    """A penalty does not move the global generator."""
-    return torch.random.fork_rng(
-        [] if device.type == "cpu" else [device], enabled=draws, device_type=device.type
-    )
 
 
 class GradientPenalty(nn.Module):
@@ -63,7 +57,7 @@ class GradientPenalty(nn.Module):
         differentiable = torch.is_grad_enabled()
         stand_in = checked(model, inputs, _NAME, self._keeps_the_mode)
         with (
-            _own_dropout(inputs.device, self._keeps_the_mode),
+            forked_generators(inputs.device) if self._keeps_the_mode else nullcontext(),
             outputs_at(stand_in, inputs, _NAME, args, kwargs) as (x, y),
         ):
             rows = jacobian_rows(

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +11,19 @@ from torch import Tensor
 from .._model.sites import Site, Sites, tensors_of
 from .._step_size import StepSize
 from .._tensors import Scalar, is_sharded, local, widen
-from .formula import Formula
+from .formula import Formula, ProxAt, ValueAt
 
 
 def _add_gradients(
-    value: Any, sites: list[Site], weights: list[Tensor], targets: list[Tensor], scales: Tensor
+    value: ValueAt, sites: list[Site], weights: list[Tensor], targets: list[Tensor], scales: Tensor
 ) -> None:
     for index, (site, weight, target) in enumerate(zip(sites, weights, targets, strict=True)):
         target.add_(scales[index] * torch.func.grad(partial(value, site))(widen(weight)))
 
 
-def _shrink(prox: Any, sites: list[Site], weights: list[Tensor], size: StepSize, strengths: Tensor) -> None:
+def _shrink(
+    prox: ProxAt, sites: list[Site], weights: list[Tensor], size: StepSize, strengths: Tensor
+) -> None:
     for index, (site, weight) in enumerate(zip(sites, weights, strict=True)):
         old = widen(weight)
         step = strengths[index] * (size.given(size.accumulators[index]) if size.accumulators else size.rate)
@@ -33,8 +34,15 @@ def _shrink(prox: Any, sites: list[Site], weights: list[Tensor], size: StepSize,
 class CompiledFormula(Formula):
     """Where the compiler cannot take the formula, it says so once and runs it as it is."""
 
-    def __init__(self, name: str, *formula: Any) -> None:
-        super().__init__(*formula)
+    def __init__(
+        self,
+        name: str,
+        value: ValueAt,
+        prox: ProxAt,
+        project: Callable[[Tensor, float], Tensor],
+        elementwise: bool,
+    ) -> None:
+        super().__init__(value, prox, project, elementwise)
         self._name = name
         self._kernels: dict[Callable[..., None], Callable[..., None] | None] = {}
 
@@ -59,7 +67,7 @@ class CompiledFormula(Formula):
     def _weights(self, sites: Sites) -> list[Tensor]:
         return [local(tensor).detach() for tensor in tensors_of(sites)]
 
-    def _ran(self, function: Any, formula: object, sites: Sites, *arguments: object) -> bool:
+    def _ran(self, function: Callable[..., None], formula: object, sites: Sites, *arguments: object) -> bool:
         if function not in self._kernels:
             # The compiler keeps only a few graphs for each code object, so each term gets its own.
             own = FunctionType(function.__code__.replace(), function.__globals__)
@@ -67,7 +75,7 @@ class CompiledFormula(Formula):
         if (kernel := self._kernels[function]) is None:
             return False
         reason = "its weights are sharded"
-        if not any(is_sharded(site.tensor) for site in sites):
+        if self._elementwise or not any(is_sharded(site.tensor) for site in sites):
             try:
                 kernel(formula, list(sites), *arguments)
             except (

@@ -19,14 +19,17 @@ from .._tensors import (
     widen,
 )
 
+ValueAt = Callable[[Site, Tensor], Tensor]
+ProxAt = Callable[[Site, Tensor, Scalar], Tensor]
+
 
 class Formula:
     """Runs a formula site by site. An elementwise one gets this rank's shard, and any other the whole."""
 
     def __init__(
         self,
-        value: Callable[[Site, Tensor], Tensor],
-        prox: Callable[[Site, Tensor, Scalar], Tensor],
+        value: ValueAt,
+        prox: ProxAt,
         project: Callable[[Tensor, float], Tensor],
         elementwise: bool,
     ) -> None:
