@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._kernels.device import on_host
 from .._tensors import squared, under_transform
 from .effort import Effort
 from .operators import Matrix, Operator, State, fixed_block
@@ -15,7 +16,7 @@ from .singular import singular_values
 
 _KRYLOV_DEPTH = 6
 _EXACT_ROWS = 16
-_TEAM_WORKSPACE = 1_250_000  # about 45 MB of temporaries, however deep the network
+_BATCH_WORKSPACE = 1_250_000  # about 45 MB of temporaries, however deep the network
 
 
 class Estimate(NamedTuple):
@@ -45,7 +46,7 @@ def spectral_norms(
 
 def _takes_svd(op: Operator) -> bool:
     """SVD gives small matrices true second derivatives, but makes an accelerator wait."""
-    is_small = op.weight.is_cpu and len(op.weight) <= _EXACT_ROWS
+    is_small = on_host(op.weight) and len(op.weight) <= _EXACT_ROWS
     return isinstance(op, Matrix) and (is_small or under_transform())
 
 
@@ -55,36 +56,36 @@ def estimate(
 ) -> list[Estimate]:
     states = [_starting_state(op, kept.get(name), effort) for name, op in operators.items()]
     members = list(operators.values())
-    teams = _teams(members)
+    batches = _batches(members)
     joined = [
-        members[team[0]].joined([members[i] for i in team[1:]]) if team[1:] else members[team[0]]
-        for team in teams
+        members[batch[0]].joined([members[i] for i in batch[1:]]) if batch[1:] else members[batch[0]]
+        for batch in batches
     ]
-    merged = [_merged([states[index] for index in team]) for team in teams]
+    merged = [_merged([states[index] for index in batch]) for batch in batches]
     for _ in range(iterations):
         together, merged = refine(joined, merged)
     by_index: dict[int, tuple[Estimate, State]] = {}
-    for team, found, state in zip(teams, together, merged, strict=True):
-        figures = [tensor.chunk(len(team)) if team[1:] else [tensor] for tensor in found[:3]]
-        shares = map(Estimate, *figures, _shares(found.state, len(team)))
-        by_index.update(zip(team, zip(shares, _shares(state, len(team)), strict=True), strict=True))
+    for batch, found, state in zip(batches, together, merged, strict=True):
+        figures = [tensor.chunk(len(batch)) if batch[1:] else [tensor] for tensor in found[:3]]
+        shares = map(Estimate, *figures, _shares(found.state, len(batch)))
+        by_index.update(zip(batch, zip(shares, _shares(state, len(batch)), strict=True), strict=True))
     if effort in (Effort.TRACK, Effort.SETTLE):
         kept.update({name: by_index[index][1] for index, name in enumerate(operators)})
     return [by_index[index][0] for index in range(len(members))]
 
 
-def _teams(operators: Sequence[Operator]) -> list[list[int]]:
+def _batches(operators: Sequence[Operator]) -> list[list[int]]:
     """Layers of one shape share their small operations, each of which is a launch on an accelerator."""
-    teams: dict[object, list[int]] = defaultdict(list)
+    batches: dict[object, list[int]] = defaultdict(list)
     for index, op in enumerate(operators):
-        teams[index if op.likeness is None else (op.likeness, op.weight.dtype, op.weight.device)].append(
+        batches[index if op.likeness is None else (op.likeness, op.weight.dtype, op.weight.device)].append(
             index
         )
-    return [team for alike in teams.values() for team in _split(alike, operators[alike[0]].workspace)]
+    return [batch for alike in batches.values() for batch in _split(alike, operators[alike[0]].workspace)]
 
 
 def _split(alike: list[int], workspace: int) -> list[list[int]]:
-    size = max(1, _TEAM_WORKSPACE // max(1, workspace))
+    size = max(1, _BATCH_WORKSPACE // max(1, workspace))
     return [alike[start : start + size] for start in range(0, len(alike), size)]
 
 

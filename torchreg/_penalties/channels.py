@@ -9,8 +9,8 @@ from .._checks import check_choice, check_shape
 from .._lipschitz.staleness import structure
 from .._model.running import runnable
 from .._model.selection import Catalogue, Patterns
-from .._model.wrappers import Model, Resolved
-from .._structure.groups import channel_groups, parameters_by_name
+from .._model.wrappers import Model, Resolved, parameters_by_name
+from .._structure.groups import channel_groups
 from .._tensors import eagerly
 from .._terms.channels import ChannelNorms, Pricing
 from .._terms.memory import Memory
@@ -34,7 +34,7 @@ class ChannelLasso(Penalty):
         input_shape: One example's shape, without the batch axis.
         count: What `TargetSparsity`'s fraction counts: "channels", or "macs", the multiply-adds of the
             model's Linear and Conv layers. With "macs", the groups' sizes keep their sum but are in
-            proportion to what each channel costs, so dear channels go first.
+            proportion to what each channel costs, so the costliest go first.
 
     Raises:
         ValueError: When called: the model does not run on this shape, is sharded or has no such channel.

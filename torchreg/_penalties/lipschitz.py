@@ -32,7 +32,7 @@ class Lipschitz(Penalty):
     Args:
         input_shape: One example's shape, without the batch axis.
         target: The L from which the penalty pulls.
-        every: In a hook, the steps for which one gradient is held. It costs a copy of the selected weights.
+        every: In a hook, the steps for which one gradient is reused. It costs a copy of the weights.
 
     Raises:
         ValueError: When called: as `lipschitz_bound`.

@@ -27,7 +27,7 @@ class SpectralNorm(WeightPenalty):
             padding. Without it, the input is taken as unbounded.
         iterations: Power iterations per training call. The first call, and any in eval mode or
             without grad, converge.
-        every: In a hook, the steps for which one gradient is held. It costs a copy of the selected weights.
+        every: In a hook, the steps for which one gradient is reused. It costs a copy of the weights.
         stacked: Patterns, as in `include`, for weights that are stacks of matrices over their last two axes,
             such as a mixture's experts. Each matrix counts as a layer.
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._model.wrappers import plain_name
+from .._model.wrappers import parameters_by_name
 from .macs import Macs
-from .teams import Team, teams_of
+from .portions import Portion, portions_of
 from .tracing import trace
 
 
@@ -19,14 +19,10 @@ class ChannelGroups(NamedTuple):
 
     number: int
     members: dict[str, Tensor]  # by parameter, the group of each row
-    teams: list[Team]
+    portions: list[Portion]
     sizes: Tensor
     layers: list[Tensor]  # the groups of each layer that could lose all of its channels
     macs: Macs
-
-
-def parameters_by_name(model: nn.Module) -> dict[str, Tensor]:
-    return {plain_name(name): parameter for name, parameter in model.named_parameters()}
 
 
 def channel_groups(
@@ -60,7 +56,7 @@ def channel_groups(
     return ChannelGroups(
         count,
         {name: on_device(groups) for name, groups in members.items()},
-        teams_of(members, sizes[:count], parameters),
+        portions_of(members, sizes[:count], parameters),
         on_device(sizes[:count], dtype=torch.float64),
         layers,
         Macs(work, count),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._structure.groups import ChannelGroups
 from .._tensors import widen
-from .team_prox import TeamProx, sums_by_group
+from .portion_prox import PortionProx, sums_by_group
 from .term import Groups, StepOf, Tally
 
 
@@ -72,18 +72,18 @@ class ChannelNorms:
         ]
 
     def shrink(self, step_of: StepOf, keeps_scale: bool) -> None:
-        teams, costs = self._groups.teams, self._pricing.sizes.sqrt()
+        portions, costs = self._groups.portions, self._pricing.sizes.sqrt()
 
-        @lru_cache(maxsize=1)  # most models make one team, which is then gathered once
-        def gathered(index: int) -> TeamProx:
-            return TeamProx(teams[index], self._weights, step_of, costs[teams[index].span])
+        @lru_cache(maxsize=1)  # most models make one portion, which is then gathered once
+        def gathered(index: int) -> PortionProx:
+            return PortionProx(portions[index], self._weights, step_of, costs[portions[index].span])
 
         before = self._power_sums(2).sqrt()
-        norms = torch.cat([gathered(index).solve() for index in range(len(teams))])
+        norms = torch.cat([gathered(index).solve() for index in range(len(portions))])
         factors = self._regrowth(before, norms) if keeps_scale else torch.ones_like(norms)
         spared = self._last_of_their_layers(before, norms)
-        for index, team in reversed(list(enumerate(teams))):
-            gathered(index).apply(norms[team.span], factors[team.span], spared[team.span])
+        for index, portion in reversed(list(enumerate(portions))):
+            gathered(index).apply(norms[portion.span], factors[portion.span], spared[portion.span])
 
     def _regrowth(self, before: Tensor, norms: Tensor) -> Tensor:
         """By group, a factor that takes back the shrinking of its layer's median channel, or its own if less.

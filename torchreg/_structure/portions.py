@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .graph import Ids
 
-_TEAM = 1 << 18  # entries
+_PORTION = 1 << 18  # entries
 
 
 class Rows(NamedTuple):
@@ -22,25 +22,25 @@ class Rows(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Rows of one length, and each row's group, counted from the team's first."""
+    """Rows of one length, and each row's group, counted from the portion's first."""
 
     members: list[Rows]
     groups: Tensor
 
 
-class Team(NamedTuple):
+class Portion(NamedTuple):
     """Whole groups with consecutive numbers."""
 
     span: slice
     blocks: list[Block]
 
 
-def teams_of(members: Mapping[str, Ids], sizes: Ids, parameters: Mapping[str, Tensor]) -> list[Team]:
+def portions_of(members: Mapping[str, Ids], sizes: Ids, parameters: Mapping[str, Tensor]) -> list[Portion]:
     """`members` has each row's group by parameter, where `len(sizes)` stands for none."""
-    team_of = (sizes.cumsum() - sizes) // _TEAM
-    starts = np.unique(team_of, return_index=True)[1].tolist()
+    portion_of = (sizes.cumsum() - sizes) // _PORTION
+    starts = np.unique(portion_of, return_index=True)[1].tolist()
     spans = map(slice, starts, [*starts[1:], len(sizes)])
-    return [Team(span, _blocks(span, members, parameters)) for span in spans]
+    return [Portion(span, _blocks(span, members, parameters)) for span in spans]
 
 
 def _blocks(span: slice, members: Mapping[str, Ids], parameters: Mapping[str, Tensor]) -> list[Block]:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .._structure.teams import Team
+from .._kernels.device import has_converged, newton_steps
+from .._structure.portions import Portion
 from .term import StepOf
 
 
@@ -14,16 +15,18 @@ def sums_by_group(values: Tensor, groups: Tensor, number: int) -> Tensor:
     return values.new_zeros(number).index_put((groups,), values, accumulate=True)
 
 
-class TeamProx:
+class PortionProx:
     """As in `shrink_groups_unevenly`: x = w·r/(r + s), where the norm r solves ‖w/(r + s)‖ = 1.
 
     A weight's threshold s is λ·η times its group's cost.
     """
 
-    def __init__(self, team: Team, weights: Mapping[str, Tensor], step_of: StepOf, costs: Tensor) -> None:
-        self._blocks, self._weights, self._number = team.blocks, weights, len(costs)
+    def __init__(
+        self, portion: Portion, weights: Mapping[str, Tensor], step_of: StepOf, costs: Tensor
+    ) -> None:
+        self._blocks, self._weights, self._number = portion.blocks, weights, len(costs)
         self._olds, self._thresholds, self._limits = [], [], []
-        for block in team.blocks:
+        for block in portion.blocks:
             parts = [weights[rows.name][rows.which] for rows in block.members]
             steps, limits = zip(
                 *(step_of(weights[rows.name], rows.which) for rows in block.members), strict=True
@@ -35,7 +38,7 @@ class TeamProx:
             self._olds.append(_stacked(parts))
             self._thresholds.append(rates.mul_(costs[block.groups, None].to(rates)).clamp_min_(self._floor))
             self._limits.append(limits)
-        self._groups = torch.cat([block.groups for block in team.blocks])
+        self._groups = torch.cat([block.groups for block in portion.blocks])
 
     def _totals(self, blocks: Sequence[Tensor]) -> Tensor:
         return sums_by_group(torch.cat([rows.sum(1) for rows in blocks]), self._groups, self._number)
@@ -49,14 +52,14 @@ class TeamProx:
         pairs = zip(self._olds, self._thresholds, strict=True)
         excess = torch.cat([(old.abs() - threshold).amax(1) for old, threshold in pairs])
         norms = excess.new_zeros(self._number).scatter_reduce_(0, self._groups, excess, "amax")
-        for _ in range(50 if norms.is_cpu else 8):  # on an accelerator, testing for the end would stall it
+        for _ in newton_steps(norms, on_accelerator=8):
             shifted = [norm + s for norm, s in zip(self._spread(norms), self._thresholds, strict=True)]
             ratios = [(old / s).square_() for old, s in zip(self._olds, shifted, strict=True)]
             length = self._totals(ratios)
             slope = self._totals([ratio.div_(s) for ratio, s in zip(ratios, shifted, strict=True)])
             rise = torch.where(length <= 1, 0, length * (length.sqrt() - 1) / slope)
             norms = norms + rise
-            if norms.is_cpu and not (rise > torch.finfo(norms.dtype).eps ** 0.75 * norms).any():
+            if has_converged(norms, rise):
                 break
         return norms
 
