@@ -36,7 +36,11 @@ def exported() -> Iterator[tuple[str, str, Callable[..., object]]]:
 
 def signature(function: Callable[..., object]) -> str:
     found = inspect.signature(function)
-    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    parameters = [
+        p.replace(annotation=p.empty)
+        for p in found.parameters.values()
+        if p.name != "self" and p.name[0] != "_"
+    ]
     return str(found.replace(parameters=parameters, return_annotation=found.empty))
 
 

@@ -55,7 +55,9 @@ def test_the_reference_explains_every_argument():
             torchreg.Penalty.__doc__ if isinstance(item, type) and issubclass(item, torchreg.Penalty) else ""
         )
         for argument in inspect.signature(item).parameters if item is not torchreg.Handle else ():
-            assert f"    {argument}: " in item.__doc__ + shared, f"{name} does not explain {argument}"
+            assert argument.startswith("_") or f"    {argument}: " in item.__doc__ + shared, (
+                f"{name} does not explain {argument}"
+            )
 
 
 def test_configs(tmp_path):

@@ -42,7 +42,7 @@ def test_200_steps_equal_100_and_100_bit_for_bit(hook, dtype, device):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state | {"format": 2}, "format 2.*Upgrade"),
+        (lambda state: state | {"format": 3}, "format 3.*Upgrade"),
         (lambda state: {"step": 3}, "not the state of a handle"),
         (
             lambda state: state | {"hook": "L1 (proximal)"},

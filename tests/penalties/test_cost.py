@@ -56,10 +56,10 @@ def test_the_direct_spectral_gradient_equals_autograds(dtype, squared, device):
 
 
 @pytest.mark.parametrize("workspace", [1, 10_000])
-def test_layers_of_one_shape_get_the_same_gradients_in_smaller_teams(workspace, monkeypatch):
+def test_layers_of_one_shape_get_the_same_gradients_in_smaller_batches(workspace, monkeypatch):
     together, apart = pair(nn.ModuleList(nn.Conv2d(6, 6, 3) for _ in range(5)).double())
     SpectralNorm()(together).backward()
-    monkeypatch.setattr("torchreg._linalg.power._TEAM_WORKSPACE", workspace)
+    monkeypatch.setattr("torchreg._linalg.power._BATCH_WORKSPACE", workspace)
     SpectralNorm()(apart).backward()
     assert_close([layer.weight.grad for layer in apart], [layer.weight.grad for layer in together])
 
@@ -136,7 +136,7 @@ def test_a_graph_capture_is_refused_where_it_would_freeze_something(every, sched
     """With a stand-in for the capture. test_accelerator.py has a real one."""
     optimizer = optim.SGD((model := mlp()).parameters())
     handle = attach(SpectralNorm(0.1, every=every), model, optimizer, schedule=schedule)
-    monkeypatch.setattr("torchreg._hooks.regularizer.Regularizer._is_captured", lambda _: True)
+    monkeypatch.setattr("torchreg._hooks.regularizer.is_capturing", lambda _: True)
     is_fixed = every == 1 and schedule is None
     with nullcontext() if is_fixed else pytest.raises(RuntimeError, match="CUDA graph"):
         optimizer.step()

@@ -20,7 +20,11 @@ ARMS = "torchreg compare --arms "
 
 def signature(function):
     found = inspect.signature(function)
-    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    parameters = [
+        p.replace(annotation=p.empty)
+        for p in found.parameters.values()
+        if p.name != "self" and p.name[0] != "_"
+    ]
     return str(found.replace(parameters=parameters, return_annotation=found.empty))
 
 

@@ -47,6 +47,7 @@ def test_a_handles_state():
     handle.load_state_dict(stored)
     again = handle.state_dict()
     assert again.pop("hook") == stored.pop("hook")
+    assert (stored.pop("format"), again["format"]) == (1, 2)
     torch.testing.assert_close({key: again[key] for key in stored}, stored, atol=0, rtol=0)
     model, optimizer, fresh = plain_loop()
     train(model, optimizer, 3)
@@ -107,13 +108,23 @@ def newer_hooks():
     )
 
 
+def named(by_position, names=("0.weight", "0.bias", "2.weight", "2.bias")):
+    return {names[int(position)]: tensor for position, tensor in by_position.items()}
+
+
 def test_the_state_of_auto_held_gradients_and_zeros():
-    stored = torch.load(STORED / "auto-held-zeros.pt", weights_only=True)
-    for handle, state in zip(newer_hooks()[2], stored, strict=True):
+    first, second = stored = torch.load(STORED / "auto-held-zeros.pt", weights_only=True)
+    moved = (
+        {"held": {"SpectralNorm": named(first["held"]["SpectralNorm"])}},
+        {"zeros": named(second["zeros"])},
+    )
+    for handle, state, by_name in zip(newer_hooks()[2], stored, moved, strict=True):
         handle.load_state_dict(state)
-        again = handle.state_dict()
-        assert again.pop("hook") == state.pop("hook")
-        torch.testing.assert_close({key: again[key] for key in state}, state, atol=0, rtol=0)
+        again, expected = handle.state_dict(), state | by_name | {"format": 2}
+        assert again.pop("hook") == expected.pop("hook")
+        expected["estimates"] = {term: kept for term, kept in state["estimates"].items() if kept}
+        again["estimates"] = {term: kept for term, kept in again["estimates"].items() if kept}
+        torch.testing.assert_close(again, expected, atol=0, rtol=0)
 
 
 def half_precision():
@@ -133,3 +144,38 @@ def thawed_late():
     handle = torchreg.keep_zeros(model, optimizer)
     optimizer.add_param_group({"params": model[0].parameters()})
     return model, optimizer, handle
+
+
+def test_what_rounding_took_finds_its_parameter():
+    stored = torch.load(STORED / "half-precision.pt", weights_only=True)
+    (handle := half_precision()[2]).load_state_dict(stored)
+    keys = {"0.weight": "0.weight", "2.weight": "2.weight", "#0": "#0.weight", "#2": "#2.weight"}
+    expected = {keys[key]: residual for key, residual in stored["residuals"].items()}
+    torch.testing.assert_close(handle.state_dict()["residuals"], expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("release", ["the second", "this one"])
+def test_a_mask_stays_with_its_layer_when_a_group_is_added(release):
+    model, optimizer, handle = thawed_late()
+    state = handle.state_dict() if release == "this one" else torch.load(STORED / "thawed-late.pt")
+    handle.remove()
+    torchreg.keep_zeros(model, optimizer).load_state_dict(state)
+    train_square(model, optimizer)
+    assert model[0].weight.all() and torchreg.active(model[2], "output").tolist() == [1, 2, 3, 4, 5]
+
+
+def test_a_layer_that_joins_later_keeps_its_own_zeros():
+    model, optimizer, handle = thawed_late()
+    model[0].weight.data[3] = 0
+    train_square(model, optimizer)
+    zeros = handle.state_dict()["zeros"]
+    assert {name: mask.any(1).nonzero().item() for name, mask in zeros.items()} == {
+        "0.weight": 3,
+        "2.weight": 0,
+    }
+    assert torchreg.sparsity(model) == 1 / 6
+
+
+def train_square(model, optimizer):
+    model(torch.ones(1, 6, dtype=torch.float64)).sum().backward()
+    optimizer.step()

@@ -128,7 +128,7 @@ class Mixed(nn.Module):
 def test_the_prox_in_portions_equals_the_prox_at_once(make, monkeypatch, device):
     models = pair(Mixed().to(device, torch.float64))
     for model, entries in zip(models, (1 << 18, 30), strict=True):
-        monkeypatch.setattr("torchreg._structure.teams._TEAM", entries)
+        monkeypatch.setattr("torchreg._structure.portions._PORTION", entries)
         optimizer = make(model.parameters(), 0.05)
         attach(ChannelLasso(0.4, input_shape=(1, 4, 4)), model, optimizer, mode="proximal")
         for _ in range(6):
@@ -258,7 +258,7 @@ def test_keep_zeros_equals_pruning_and_resumes(device):
         train(kept, optimizers[0], 3)
     resumed = torchreg.keep_zeros(other := mlp(device=device), optim.SGD(other.parameters()))
     resumed.load_state_dict(saved_and_loaded(handle.state_dict()))
-    assert_close(resumed.state_dict()["zeros"], {"0": pruned[0].weight_mask == 0}, check_device=False)
+    assert_close(resumed.state_dict()["zeros"], {"0.weight": pruned[0].weight_mask == 0}, check_device=False)
     train(pruned, optimizers[1], 3)
     assert_close(data_loss(kept, 9), data_loss(pruned, 9))
     assert (torchreg.sparsity(kept, include="0.*"), torchreg.sparsity(kept, exclude="0.*")) == (0.5, 0)

@@ -10,7 +10,7 @@ from .._tensors import is_half, local, outside_autograd, widen
 from .._terms.balls import fill
 from .._terms.stacks import unstacked
 from .handle import Handle
-from .hook import Hook
+from .penalty_hook import PenaltyHook
 from .plan import Plan, refuse_computed
 from .residuals import write_towards_zero
 
@@ -70,7 +70,7 @@ def _no_projection(penalty: Penalty, per: str) -> ValueError:
     )
 
 
-class Constraint(Hook):
+class Constraint(PenaltyHook):
     def __init__(
         self, penalty: Penalty, model: Model, optimizer: Optimizer, bound: float, per: str, equal: bool
     ) -> None:
@@ -82,8 +82,8 @@ class Constraint(Hook):
             self.project()
         self.listen(assumption="")
 
-    def action(self) -> str:
-        return "(constraint)"
+    def describe(self) -> str:
+        return f"{self.plan.kinds} (constraint)"
 
     def _adopt(self, plan: Plan) -> None:
         refuse_computed(plan.parts, "constrain", "Use attach(..., schedule=torchreg.schedules.Budget(omega))")

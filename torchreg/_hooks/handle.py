@@ -1,8 +1,8 @@
 """What `attach` and `constrain` return."""
 
-from collections.abc import Mapping
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
+from .._checks import State, StoredState
 from .hook import Hook
 
 
@@ -19,7 +19,7 @@ class Detached:
     def describe(self) -> str:
         return f"a detached copy of {self._state['hook']}"
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return self._state
 
     def remove(self) -> None: ...
@@ -87,11 +87,11 @@ class Handle:
     def __exit__(self, *exception: object) -> None:
         self.remove()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """A snapshot that `torch.load(weights_only=True)` can read. Under FSDP2, call it on every rank."""
         return self._hook.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StoredState) -> None:
         """Continues from a snapshot. Strengths and other arguments stay as they were given.
 
         Raises:

@@ -13,11 +13,11 @@ from .._optimizers.dispatch import Scaling
 from .._optimizers.families import decay_rate
 from .._optimizers.wrappers import updater
 from .._tensors import Scalar, add_all_scaled_, add_scaled_, is_sharded, local, placed_like
-from .._terms.term import Term
-from .held import Held
-from .plan import Batch, Plan, Run, gradients_of, indirect_omega, is_indirect, refuse_computed
+from .._terms.term import Groups, Term
+from .plan import Batch, Plan, TermSites, gradients_of, indirect_omega, is_indirect, refuse_computed
 from .replicas import Replicas
 from .residuals import Residuals
+from .reused import ReusedGradients
 
 
 class Mode:
@@ -34,18 +34,17 @@ class Mode:
 
     def adopt(self, plan: Plan) -> None:
         """Raises if the plan cannot work."""
-        self.plan, self.held = plan, Held()
+        self.plan, self.reused = plan, ReusedGradients(plan)
         self._indirect = [
             index
             for index, part in enumerate(plan.parts)
             if is_indirect(part) and part.term.every == 1 and not self._is_joint(part.term)
         ]
-        self._holding = [index for index, part in enumerate(plan.parts) if part.term.every > 1]
+        self._reusing = [index for index, part in enumerate(plan.parts) if part.term.every > 1]
 
-    @property
-    def has_warned(self) -> bool:
-        """Of a penalty that is too strong."""
-        return False
+    def groups(self) -> list[Groups]:
+        """All that this mode's steps can set to zero."""
+        return []
 
     def through_gradient(self, term: Term) -> bool:
         return True
@@ -62,7 +61,7 @@ class Mode:
                     add_gradient(run, [dense_gradient(site.tensor) for site in run.sites], signs[batch.group])
         for parameter, gradient in self.indirect_gradients():
             add_scaled_(dense_gradient(parameter), gradient, signs[self.plan.group_of[id(parameter)]])
-        for strength, group, parameters, gradients in self.held_gradients():
+        for strength, group, parameters, gradients in self.reused_gradients():
             add_all_scaled_(list(map(dense_gradient, parameters)), gradients, strength * signs[group])
         if isinstance(updater(self.optimizer), optim.SparseAdam) and self._touches_gradients():
             for parameter in self.plan.parameters:
@@ -82,8 +81,6 @@ class Mode:
 
     def after_update(self, scaling: Scaling) -> None: ...
 
-    def finish(self) -> None: ...
-
     def indirect_gradients(self) -> list[tuple[Tensor, Tensor]]:
         """λ∇Ω of whole-network terms and of weights that are computed from other parameters."""
         if not self._indirect:
@@ -93,15 +90,15 @@ class Mode:
             values = [indirect_omega(part, part.term, strength) for part, strength in parts if strength]
             return gradients_of(values, self.plan.parameters)
 
-    def held_gradients(self) -> list[tuple[float, int, list[Tensor], list[Tensor]]]:
+    def reused_gradients(self) -> list[tuple[float, int, list[Tensor], list[Tensor]]]:
         """For each term with `every` and each parameter group: λ, the group, its parameters and their ∇Ω."""
-        if self._holding and self.held.is_due(self.plan, self.step):
+        if self._reusing and self.reused.due(self.step):
             with self.agreeing():
-                self.held.refresh(self.plan, self.step)
+                self.reused.refresh(self.step)
         return [
             (self.plan.strengths[index], *in_group)
-            for index in self._holding
-            for in_group in self.held.of(self.plan, self.plan.parts[index].name)
+            for index in self._reusing
+            for in_group in self.reused.of(self.plan.parts[index])
         ]
 
     def agreeing(self) -> AbstractContextManager[None]:
@@ -110,7 +107,7 @@ class Mode:
         return self.replicas.with_equal_buffers() if reads_buffers else nullcontext()
 
 
-def add_gradient(run: Run, targets: Sequence[Tensor], scale: Scalar) -> None:
+def add_gradient(run: TermSites, targets: Sequence[Tensor], scale: Scalar) -> None:
     assert run.term.add_gradient is not None
     if any(site.strength for site in run.sites):
         run.term.add_gradient(run.sites, targets, scale)
@@ -154,12 +151,12 @@ class Decoupled(Mode):
         moves = [
             (1.0, self.plan.group_of[id(p)], [p], [gradient]) for p, gradient in self.indirect_gradients()
         ]
-        moves += self.held_gradients()
+        moves += self.reused_gradients()
         for batch in self.plan.batches:
             for span, tensors in self.residuals.updating(batch.sites):
                 _descend(batch, span, tensors, rates[batch.group])
         for strength, group, parameters, gradients in moves:
-            sites = [Site(f"#{self.plan.place_of[id(p)]}", None, p) for p in parameters]
+            sites = [Site(f"#{self.plan.name_of[id(p)]}", None, p) for p in parameters]
             for span, tensors in self.residuals.updating(sites):
                 add_all_scaled_(tensors, gradients[span], strength * rates[group])
 

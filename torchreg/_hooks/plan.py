@@ -10,23 +10,23 @@ from torch.optim import Optimizer
 from .._kernels.batching import spans
 from .._model.sites import Site, tensors_of
 from .._model.slots import Slot
-from .._model.wrappers import Resolved, reshard
+from .._model.wrappers import Resolved, parameters_by_name, reshard
 from .._penalties.lowering import Lowering, Part
 from .._tensors import full_precision, widen
-from .._terms.term import Term
+from .._terms.term import Groups, Term
 
 
-class Run(NamedTuple):
+class TermSites(NamedTuple):
     kind: str  # the penalty's class, for messages
     term: Term
     sites: list[Site]
 
 
 class Batch(NamedTuple):
-    """Parameters that share a parameter group, a device, a dtype and their terms: a run for each term."""
+    """For each term, the sites of parameters that share a group, a device, a dtype and their terms."""
 
     group: int
-    runs: list[Run]
+    runs: list[TermSites]
 
     @property
     def sites(self) -> list[Site]:
@@ -37,27 +37,31 @@ class Plan:
     def __init__(self, lowering: Lowering, model: Resolved, optimizer: Optimizer) -> None:
         reshard(model)
         self._lowering, self._optimizer = lowering, optimizer
-        self._summands, self._held = lowering.summands(), _held(optimizer)
+        self.summands, self._contents = lowering.summands(), _contents(optimizer)
         self._pinned = [p for group in optimizer.param_groups for p in group["params"]]  # keeps the ids valid
-        self.group_of = {key: group for group, key, _ in self._held}
-        everything = list(model.parameters()) if isinstance(model, nn.Module) else model
+        self.group_of = {key: group for group, key, _ in self._contents}
         # An Ω of the whole network may read any parameter.
-        self.parameters = [p for p in everything if id(p) in self.group_of]
-        self.place_of = {id(p): place for place, p in enumerate(self.parameters)}  # states refer to these
+        self.named = {name: p for name, p in parameters_by_name(model).items() if id(p) in self.group_of}
+        self.parameters = list(self.named.values())
+        self.name_of = {id(p): name for name, p in self.named.items()}
         # A layer that the optimizer holds may yet join the model.
         has_strays = len(self.parameters) < len(self.group_of)
         self._modules = list(model.modules()) if has_strays and isinstance(model, nn.Module) else []
         self._members = _members(self._modules)
-        held = [part._replace(slots=list(filter(self._holds, part.slots))) for part in lowering.parts()]
-        self.is_empty = not any(part.slots or (self.parameters and not part.term.is_by_site) for part in held)
-        self.parts = [part._replace(slots=list(filter(self._trains, part.slots))) for part in held]
-        self._places = _places(slot for part in held for slot in part.slots)
+        stepped = [part._replace(slots=list(filter(self._steps, part.slots))) for part in lowering.parts()]
+        self.is_empty = not any(
+            part.slots or (self.parameters and not part.term.is_by_site) for part in stepped
+        )
+        self.parts = [part._replace(slots=list(filter(self._trains, part.slots))) for part in stepped]
+        self._places = _places(slot for part in stepped for slot in part.slots)
         self._sites = [_direct_sites(part) if part.term.every == 1 else [] for part in self.parts]
         self.strengths = [1.0] * len(self.parts)
         self.batches = self._batches()
-        self._kinds = [(batch.sites[0].tensor, _kind(batch.sites[0].tensor)) for batch in self.batches]
+        self._placements = [
+            (batch.sites[0].tensor, _placement(batch.sites[0].tensor)) for batch in self.batches
+        ]
 
-    def _holds(self, slot: Slot) -> bool:
+    def _steps(self, slot: Slot) -> bool:
         return any(id(p) in self.group_of for p in slot.parameters.values())
 
     def _trains(self, slot: Slot) -> bool:
@@ -71,25 +75,26 @@ class Plan:
         batches: dict[Hashable, Batch] = {}
         for key, pairs in uses.items():
             group, terms = self.group_of[key], tuple(part.term.key or part.name for part, _ in pairs)
-            fresh = Batch(group, [Run(part.kind, part.term, []) for part, _ in pairs])
-            batch = batches.setdefault((group, terms, _kind(pairs[0][1].tensor)), fresh)
+            fresh = Batch(group, [TermSites(part.kind, part.term, []) for part, _ in pairs])
+            batch = batches.setdefault((group, terms, _placement(pairs[0][1].tensor)), fresh)
             for run, (_, site) in zip(batch.runs, pairs, strict=True):
                 run.sites.append(site)
         return list(batches.values())
 
-    def parameter_at(self, place: str, stored: Tensor, what: str) -> Tensor:
-        """The one that a state's tensor belongs to. Raises if none fits."""
-        if int(place) >= len(self.parameters) or self.parameters[int(place)].shape != stored.shape:
-            raise ValueError(f"This state holds {what} another model. Start without it.")
-        return self.parameters[int(place)]
+    @property
+    def kinds(self) -> str:
+        return " + ".join(part.kind for part in self.parts)
+
+    def channel_groups(self) -> list[Groups]:
+        return [part.term.joint_prox.groups() for part in self.parts if part.term.joint_prox]
 
     def is_current(self) -> bool:
         return (
-            self._lowering.summands() == self._summands
-            and _held(self._optimizer) == self._held
+            self._lowering.summands() == self.summands
+            and _contents(self._optimizer) == self._contents
             and _members(self._modules) == self._members
             and all(container.get(name) is parameter for container, name, parameter in self._places)
-            and all(_kind(tensor) == kind for tensor, kind in self._kinds)
+            and all(_placement(tensor) == kind for tensor, kind in self._placements)
         )
 
     def set_strengths(self, strengths: list[float]) -> None:
@@ -104,10 +109,10 @@ class Plan:
         """Some parameters at a time, with ∇Ω for them, by one of the part's two terms."""
         alike: dict[Hashable, list[Site]] = {}
         for site in _direct_sites(part):
-            alike.setdefault(_kind(site.tensor), []).append(site)
+            alike.setdefault(_placement(site.tensor), []).append(site)
         for sites in alike.values():
             assert term.add_gradient is not None
-            # A gradient that is held is as large as the weights anyway.
+            # A gradient that is reused is as large as the weights anyway.
             for span in spans(tensors_of(sites)) if term.every == 1 else [slice(None)]:
                 exact = [site.holding(widen(site.tensor)) for site in sites[span]]
                 gradients = [torch.zeros_like(site.tensor) for site in exact]
@@ -126,7 +131,7 @@ class Plan:
 
 def omega(part: Part) -> Tensor:
     """A part's Ω over this optimizer's weights. Measuring leaves the run as it would have been."""
-    return part.gauge.value([slot.site() for slot in part.slots] if part.term.is_by_site else [])
+    return part.measuring.value([slot.site() for slot in part.slots] if part.term.is_by_site else [])
 
 
 def is_indirect(part: Part) -> bool:
@@ -169,11 +174,11 @@ def _members(modules: list[nn.Module]) -> list[int]:
     ]
 
 
-def _kind(tensor: Tensor) -> Hashable:
+def _placement(tensor: Tensor) -> Hashable:
     return tensor.device, tensor.dtype
 
 
-def _held(optimizer: Optimizer) -> list[tuple[int, int, bool]]:
+def _contents(optimizer: Optimizer) -> list[tuple[int, int, bool]]:
     groups = enumerate(optimizer.param_groups)
     return [(index, id(p), p.requires_grad) for index, group in groups for p in group["params"]]
 

@@ -14,10 +14,8 @@ from .._optimizers.wrappers import updater
 from .._tensors import Scalar, is_half
 from .._terms.groups import groups_of
 from .._terms.term import AddGradient, Groups, Shrink, Term
-from .collapse import CollapseWatch
 from .modes import Mode, dense_gradient, require_learning_rates
-from .plan import Plan, Run, refuse_computed
-from .replicas import Replicas
+from .plan import Plan, TermSites, refuse_computed
 
 
 class _Work(NamedTuple):
@@ -31,14 +29,6 @@ class _Work(NamedTuple):
 class Proximal(Mode):
     name = "proximal"
     assumption = "its step size is that of the class it extends, or lr with precondition=False, and that "
-
-    def __init__(self, optimizer: optim.Optimizer, precondition: bool, replicas: Replicas) -> None:
-        super().__init__(optimizer, precondition, replicas)
-        self._watch = CollapseWatch()
-
-    @property
-    def has_warned(self) -> bool:
-        return self._watch.has_warned
 
     def through_gradient(self, term: Term) -> bool:
         return not (_by_prox(term, self.plan) or self._is_joint(term))
@@ -73,12 +63,11 @@ class Proximal(Mode):
                 sizes.is_per_weight(group)  # raises if there is no rule
         super().adopt(plan)
         self._joint = joint
-        self._sizes, self._work, self._own = sizes, work, [item.own for item in work]
+        self._sizes, self._work = sizes, work
         self.makes_zeros = bool(joint) or any(
             part.term.prox and part.term.prox.makes_zeros for part in proximal
         )
         self.shrunk = shrunk
-        self._watch.look(self._own)
 
     def _check_joint(self, kind: str, weights: list[Tensor], available: set[int]) -> None:
         if not available.issuperset(map(id, weights)) or any(is_half(w) or w.is_complex() for w in weights):
@@ -93,7 +82,9 @@ class Proximal(Mode):
         size = size.times(scale)
         return size.given(size.accumulators[0][rows]) if size.accumulators else size.rate, size.limit
 
-    def _steps(self, runs: list[Run], index: int, sizes: StepSizes) -> tuple[Shrink, AddGradient | None]:
+    def _steps(
+        self, runs: list[TermSites], index: int, sizes: StepSizes
+    ) -> tuple[Shrink, AddGradient | None]:
         """What goes through the prox, and what through the gradient. Raises if there is no right way."""
         (kind, term, (first, *_)), group = runs[0], self.optimizer.param_groups[index]
         assert term.prox is not None
@@ -138,19 +129,13 @@ class Proximal(Mode):
                 prox.shrink(
                     partial(self._step_of, self.plan.strengths[index] * scaling.taken), self.keeps_scale
                 )
-        self._watch.after_step(self._own)
 
     def groups(self) -> list[Groups]:
-        """All that this mode's steps can set to zero."""
-        found = [prox.groups() for prox in self._joint.values()]
+        found = self.plan.channel_groups()
         for part in self.plan.parts:
             if part.term.prox and part.term.prox.makes_zeros and _by_prox(part.term, self.plan):
                 found += [groups_of(slot.site(), part.term.prox.by) for slot in part.slots]
         return found
-
-    def finish(self) -> None:
-        self._watch.look(self._own)
-        self._watch.report()
 
 
 def _by_prox(term: Term, plan: Plan) -> bool:

@@ -1,47 +1,17 @@
 """Keeping zeros at zero: `keep_zeros`, and `TargetSparsity(hold=True)` once it has landed."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._checks import check_state
-from .._model.wrappers import Model
+from .._checks import State, StoredState, check_state
+from .._model.wrappers import Model, parameters_by_name, reshard
 from .._optimizers.dispatch import Scaling
-from .._penalties.shrinkage import L1
-from .._tensors import local, shard_like, whole
+from .._tensors import local, shard_like, share_of_zeros, whole
+from .formats import FORMAT, owner_of
 from .handle import Handle
-from .hook import Hook
-from .plan import Plan
-
-
-class Zeros:
-    """Masks by the parameter's place in the plan."""
-
-    def __init__(self, plan: Plan, masks: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
-        self._masks = {
-            str(plan.place_of[id(weight)]): mask.contiguous() for weight, mask in masks if mask.any()
-        }
-        self._weights = {place: plan.parameters[int(place)] for place in self._masks}
-
-    @classmethod
-    def loaded(cls, state: Mapping[str, Tensor], plan: Plan) -> "Zeros":
-        return cls(
-            plan,
-            [(plan.parameter_at(place, mask, "the zeros of"), mask.clone()) for place, mask in state.items()],
-        )
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {place: mask.clone() for place, mask in self._masks.items()}
-
-    def clear(self, part_of: Callable[[Tensor], Tensor | None] = lambda weight: weight) -> None:
-        """In the weights, or in their gradients."""
-        for place, weight in self._weights.items():
-            tensor = part_of(weight)
-            if tensor is not None and not tensor.is_sparse:
-                mask = self._masks[place] = self._masks[place].to(tensor.device)
-                local(tensor).masked_fill_(shard_like(mask, tensor), 0)
+from .hook import Hook, NoWeights
 
 
 def keep_zeros(model: Model, optimizer: Optimizer) -> Handle:
@@ -51,7 +21,8 @@ def keep_zeros(model: Model, optimizer: Optimizer) -> Handle:
 
     Args:
         model: The module, or a tensor or an iterable of tensors.
-        optimizer: Only the parameters that it holds are kept.
+        optimizer: Only the parameters that it holds are kept. One that joins it later keeps the zeros that
+            it has then.
 
     Raises:
         ValueError: The optimizer holds none of the model's parameters.
@@ -65,32 +36,82 @@ def keep_zeros(model: Model, optimizer: Optimizer) -> Handle:
     >>> w.data
     tensor([0.0000, 0.5000])
     """
-    return Handle(_Keeper(model, optimizer))
+    return Handle(_KeepZeros(model, optimizer))
 
 
-class _Keeper(Hook):
+class Masks(Hook):
+    """Clears the masked entries of the gradients before each step, and of the weights after it."""
+
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
-        super().__init__(L1(0.0, biases=True, norms=True), model, optimizer)  # for its selection
-        self.start()
-        masks = [(p, whole(p.detach()) == 0) for p in self.plan.parameters]
-        self._zeros = Zeros(self.plan, [(p, mask) for p, mask in masks if p.ndim > 1 or not mask.all()])
+        super().__init__(model, optimizer)
+        self._masks: dict[str, tuple[Tensor, Tensor]] = {}  # by name, a weight and its mask
+
+    def add(self, masks: Iterable[tuple[Tensor, Tensor]]) -> None:
+        names = {id(p): name for name, p in parameters_by_name(self.model).items()}
+        self._masks |= {names[id(p)]: (p, mask.contiguous()) for p, mask in masks if mask.any()}
+
+    def stored_masks(self) -> dict[str, Tensor]:
+        return {name: mask.clone() for name, (_, mask) in self._masks.items()}
+
+    def load_masks(self, stored: Mapping[str, Tensor]) -> None:
+        parameters = parameters_by_name(self.model)
+        self._masks = {name: (owner_of(name, m, parameters), m.clone()) for name, m in stored.items()}
+
+    def _clear(self, part_of: Callable[[Tensor], Tensor | None]) -> None:
+        for name, (weight, mask) in self._masks.items():
+            tensor = part_of(weight)
+            if tensor is not None and not tensor.is_sparse:
+                self._masks[name] = weight, (mask := mask.to(tensor.device))
+                local(tensor).masked_fill_(shard_like(mask, tensor), 0)
+
+    def add_gradient(self, scaling: Scaling) -> None:
+        self._clear(lambda weight: weight.grad)
+
+    def project(self) -> None:
+        self._clear(lambda weight: weight)
+
+
+class _KeepZeros(Masks):
+    def __init__(self, model: Model, optimizer: Optimizer) -> None:
+        super().__init__(model, optimizer)
+        self._stepped: set[int] = set()
+        self._weights: dict[str, Tensor] = {}
+        self._mask_newcomers()
+        if not self._weights:
+            raise NoWeights(
+                f"{type(self.optimizer).__name__} holds none of this model's parameters. Build it from them, "
+                "after sharding or replacing them."
+            )
         self.listen(assumption=None)
+
+    def _mask_newcomers(self) -> None:
+        stepped = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
+        if stepped == self._stepped:
+            return
+        reshard(self.model)
+        self._weights = {name: p for name, p in parameters_by_name(self.model).items() if id(p) in stepped}
+        new = [
+            p for name, p in self._weights.items() if id(p) not in self._stepped and name not in self._masks
+        ]
+        masks = ((p, whole(p.detach()) == 0) for p in new)
+        self.add((p, mask) for p, mask in masks if p.ndim > 1 or not mask.all())
+        self._stepped = stepped
 
     def describe(self) -> str:
         return "keep_zeros"
 
     def metrics(self) -> dict[str, float]:
-        return {"sparsity": self.sparsity()}
+        return {"sparsity": share_of_zeros([p for p in self._weights.values() if p.requires_grad])}
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"zeros": self._zeros.state_dict()}
+    def state_dict(self) -> State:
+        self._mask_newcomers()
+        return super().state_dict() | {"zeros": self.stored_masks()}
 
-    def _load_own(self, state: Mapping[str, Any]) -> None:
-        check_state("handle", state, state["format"], ("zeros",))
-        self._zeros = Zeros.loaded(state["zeros"], self.plan)
+    def _load(self, state: StoredState) -> None:
+        check_state("handle", state, FORMAT, ("zeros",))
+        self._mask_newcomers()
+        self.load_masks(state["zeros"])
 
-    def add_gradient(self, scaling: Scaling) -> None:
-        self._zeros.clear(lambda weight: weight.grad)
-
-    def project(self) -> None:
-        self._zeros.clear()
+    def begin_step(self, scaling: Scaling) -> bool:
+        self._mask_newcomers()
+        return not self.paused

@@ -23,7 +23,7 @@ class Part(NamedTuple):
     name: str  # the same, numbered from the second of a kind on
     slots: list[Slot]
     term: Term
-    gauge: Term  # the same term for measuring, which leaves the estimates as they are
+    measuring: Term  # the same term, in a form that leaves the estimates as they are
 
 
 class Lowering:

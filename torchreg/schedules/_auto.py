@@ -2,17 +2,18 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, Self
 
 from torch import Tensor
 
-from .._checks import check_count, check_state
-from .._tensors import Scalar, is_sharded
-from ._controller import Context, InnerContext, PerTerm, Training
+from .._checks import State, StoredState, check_count, check_state
+from .._tensors import Scalar, is_sharded, outside_autograd
+from ._controller import ByController, Context, Controller
 from ._probe import Probe
 from ._search import Search
+from ._steering import Run, Steering
 from ._trials import TrialCuts
 from ._validation import Batches, Loss, check_validation, validation_gradient
 
@@ -20,7 +21,7 @@ _FORMAT = 1
 _LOSS_SCALE = 1024.0  # keeps small gradients from vanishing in float16; a power of two rounds nothing
 
 
-class Auto(PerTerm):
+class Auto(Controller):
     """Finds each term's λ during training, from the gradient of the validation loss.
 
     The penalty's strength does not matter, as long as it is positive. The validation data now steers
@@ -68,20 +69,20 @@ class Auto(PerTerm):
                 "Outside a callback, Auto needs both validation data and a loss, as in "
                 "Auto(val_loader, lambda model, batch: criterion(model(batch[0]), batch[1]))."
             )
-        if not isinstance(context, InnerContext):
+        if context._run is None:
             raise TypeError("Pass Auto itself as the schedule of torchreg.attach.")
         if context.strength == 0:
             raise ValueError(
                 "The penalty's strength is 0, which turns it off. Leave it out, and Auto sets it."
             )
-        parameters = context.training.penalised()
+        parameters = context._run.penalised()
         if any(map(is_sharded, parameters)):
             raise ValueError(
                 "Auto runs the model on validation data, which would disturb its sharding. Use DDP, or "
                 "find λ on an unsharded model and pass it as the strength."
             )
-        self._training: Training = context.training
-        self._searches = {name: Search() for name in context.training.term_names()}
+        self._run = context._run
+        self._searches = {name: Search() for name in self._run.given_strengths()}
         self._trials, self._loss_scale = TrialCuts(), _LOSS_SCALE
         self._batches = Batches(self.validation)
         self._probe: Probe | None = None
@@ -91,16 +92,14 @@ class Auto(PerTerm):
 
     def _gradients(self, batch: object, parameters: list[Tensor]) -> tuple[Tensor, dict[int, Tensor | None]]:
         assert self.loss is not None
-        loss, gradients = validation_gradient(
-            self._training.model, self.loss, batch, parameters, self._loss_scale
-        )
+        loss, gradients = validation_gradient(self._run.model, self.loss, batch, parameters, self._loss_scale)
         return loss.to(parameters[0].device), dict(zip(map(id, parameters), gradients, strict=True))
 
     def _observe(self, step: int, gradient_scale: Scalar) -> None:
         self._probe = None
-        if step % self.every == 0 and (parameters := self._training.penalised()):
+        if step % self.every == 0 and (parameters := self._run.penalised()):
             loss, gradients = self._gradients(self._batches.take(parameters[0].device), parameters)
-            self._probe = Probe(self._training, loss, gradients, (self._loss_scale, gradient_scale))
+            self._probe = Probe(self._run, loss, gradients, (self._loss_scale, gradient_scale))
 
     def update(self, context: Context) -> float:
         probe, self._probe = self._probe, None
@@ -111,7 +110,7 @@ class Auto(PerTerm):
             self._loss_scale = max(self._loss_scale / 16, 1.0)
         if not all(math.isfinite(number) for reading in readings for number in (loss, *reading)):
             return 1.0
-        names = self._training.term_names()
+        names = list(self._run.given_strengths())
         if names != list(self._searches):
             self._searches, self._trials = (
                 {name: self._searches.get(name, Search()) for name in names},
@@ -122,13 +121,10 @@ class Auto(PerTerm):
             search.update(reading, self.every)
         return 1.0
 
-    def _strength(self, term: str) -> float:
-        return self._searches[term].strength if term in self._searches else 0.0
+    def _steering(self, run: Run) -> Steering:
+        return _ByAuto(run, self)
 
-    def _metrics(self) -> dict[str, float]:
-        return {f"{name}/pull": search.pull for name, search in self._searches.items()}
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {
             "format": _FORMAT,
             "searches": {name: asdict(search) for name, search in self._searches.items()},
@@ -138,7 +134,7 @@ class Auto(PerTerm):
             "position": self._batches.position,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StoredState) -> None:
         check_state("Auto", state, _FORMAT, ("searches", "trials", "loss_scale", "rounds", "position"))
         assert self.validation is not None
         searches = {name: Search.from_dict(saved) for name, saved in state["searches"].items()}
@@ -146,7 +142,7 @@ class Auto(PerTerm):
         self._loss_scale = state["loss_scale"]
         self._batches = Batches(self.validation, state["rounds"], state["position"])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         """A copy is an `Auto` that has not started."""
         return {name: value for name, value in vars(self).items() if name not in _RUNNING}
 
@@ -158,4 +154,24 @@ class Auto(PerTerm):
         return f"Auto(every={self.every})"
 
 
-_RUNNING = ("_training", "_searches", "_trials", "_loss_scale", "_batches", "_probe")
+_RUNNING = ("_run", "_searches", "_trials", "_loss_scale", "_batches", "_probe")
+
+
+class _ByAuto(ByController):
+    """Each term has a λ of its own, and the factor only reports their sum."""
+
+    _controller: Auto
+
+    def strengths(self) -> list[float]:
+        searches, given = self._controller._searches, self.run.given_strengths()
+        return [searches[name].strength if given[name] and name in searches else 0.0 for name in given]
+
+    def factor(self) -> float:
+        return sum(self.strengths()) / (sum(self.run.given_strengths().values()) or 1)
+
+    def before_step(self, gradient_scale: Scalar) -> None:
+        with outside_autograd():
+            self._controller._observe(self.run.step, gradient_scale)
+
+    def metrics(self) -> dict[str, float]:
+        return {f"{name}/pull": search.pull for name, search in self._controller._searches.items()}

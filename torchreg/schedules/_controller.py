@@ -1,16 +1,14 @@
 """Schedules that react to training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import ClassVar
+from weakref import WeakSet
 
-from torch import Tensor
-from torch.distributed import ProcessGroup
-from torch.optim import Optimizer
-
-from .._model.wrappers import Resolved
+from .._checks import State, StoredState, check_number
 from .._tensors import Scalar
+from ._steering import ByStep, Run, Steering
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +28,7 @@ class Context:
     makes_zeros: bool
     omega: Callable[[], float]
     sparsity: Callable[[], float]
+    _run: Run | None = field(default=None, repr=False, compare=False)  # for the built-in controllers
 
 
 class Controller(ABC):
@@ -70,58 +69,74 @@ class Controller(ABC):
         """The factor for the next step. Called after each optimizer step."""
 
     @abstractmethod
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Everything that `update` remembers, as numbers, strings and tensors."""
 
     @abstractmethod
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StoredState) -> None:
         """Continues from a `state_dict()`. Called after `start`."""
 
-
-class Training(Protocol):
-    """What a hook shows the built-in controllers, beyond a `Context`."""
-
-    @property
-    def model(self) -> Resolved: ...
-
-    @property
-    def optimizer(self) -> Optimizer: ...
-
-    @property
-    def is_decoupled(self) -> bool: ...
-
-    @property
-    def replicas(self) -> ProcessGroup | None:
-        """The ranks that hold a copy of the model, where a wrapper says so."""
-
-    def aim_at(self, fraction: float, hold: bool) -> None:
-        """Raises if that share of zeros is out of reach. With `hold`, the step that reaches it fixes them."""
-
-    def is_holding(self) -> bool: ...
-
-    def term_names(self) -> list[str]: ...
-
-    def penalised(self) -> list[Tensor]:
-        """Every parameter that some term can move."""
-
-    def omega_gradients(self, term: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """Some parameters at a time, with a term's ∇Ω for them. It leaves the run as it would have been."""
+    def _steering(self, run: Run) -> Steering:
+        return ByController(run, self)
 
 
-@dataclass(frozen=True, kw_only=True)
-class InnerContext(Context):
-    training: Training
+class ByController(Steering):
+    is_constant = False
+    _controller: Controller
+    _at_work: ClassVar["WeakSet[ByController]"] = WeakSet()
+
+    def __init__(self, run: Run, controller: Controller) -> None:
+        if any(other._controller is controller for other in self._at_work):
+            raise ValueError(
+                f"{controller!r} already steers another hook. Give each hook a controller of its own."
+            )
+        super().__init__(run)
+        self._controller, self.label = controller, f" with {type(controller).__name__}"
+        self._ask(controller.start)
+        self._at_work.add(self)
+
+    def _ask(self, question: Callable[[Context], float]) -> None:
+        run = self.run
+        context = Context(
+            step=run.step,
+            strength=run.strength,
+            makes_zeros=run.makes_zeros,
+            omega=run.omega,
+            sparsity=run.sparsity,
+            _run=run,
+        )
+        self._factor = check_number("The controller's factor", question(context))
+
+    def after_step(self, taken: Scalar) -> None:
+        if taken and self.run.strength:
+            self._ask(self._controller.update)
+
+    def finish(self) -> None:
+        self._at_work.discard(self)
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"controller": self._controller.state_dict()}
+
+    def load_state_dict(self, state: StoredState) -> None:
+        check_number("The state's factor", state["factor"])
+        self._controller.load_state_dict(state["controller"])
+        super().load_state_dict(state)
 
 
-class PerTerm(Controller):
-    """Sets each term's λ itself. The factor that it returns is not used."""
+Schedule = Controller | Callable[[int], float]
 
-    @abstractmethod
-    def _observe(self, step: int, gradient_scale: Scalar) -> None:
-        """Called when the data's gradients are ready, before any penalty acts."""
 
-    @abstractmethod
-    def _strength(self, term: str) -> float: ...
+def check_schedule(schedule: object) -> None:
+    if isinstance(schedule, type) or not (
+        schedule is None or callable(schedule) or isinstance(schedule, Controller)
+    ):
+        raise TypeError(
+            f"schedule is {schedule!r}. Pass a function of the step, such as torchreg.schedules.Linear(0, 1, "
+            "steps=100)."
+        )
 
-    @abstractmethod
-    def _metrics(self) -> dict[str, float]: ...
+
+def steering_of(schedule: Schedule | None, run: Run) -> Steering:
+    if isinstance(schedule, Controller):
+        return schedule._steering(run)
+    return Steering(run) if schedule is None else ByStep(run, schedule)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._tensors import Scalar, full_precision, widen
-from ._controller import Training
 from ._search import Reading
+from ._steering import Run
 
 _SAMPLE = 4096  # entries of each weight from which the size of an update is estimated
 
@@ -18,7 +18,7 @@ class Probe:
 
     def __init__(
         self,
-        training: Training,
+        training: Run,
         loss: Tensor,
         gradients: dict[int, Tensor | None],
         scales: tuple[Scalar, Scalar],
@@ -26,7 +26,7 @@ class Probe:
         """`gradients` are the validation loss's by parameter id. `scales` are on those and on training's."""
         self._training, self._loss, self._scales = training, loss, scales
         self._groups = {id(p): group for group in training.optimizer.param_groups for p in group["params"]}
-        self._moved: list[list[Tensor]] = [[] for _ in training.term_names()]
+        self._moved: list[list[Tensor]] = [[] for _ in training.given_strengths()]
         self._grams = [self._gram(term, gradients) for term in range(len(self._moved))]
         self._before = (
             {id(p): _sample(p).clone() for p in training.penalised()} if training.is_decoupled else {}

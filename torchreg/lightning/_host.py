@@ -1,11 +1,9 @@
 """`Auto`'s defaults in Lightning: the trainer's validation data and the module's training loss."""
 
-import copy
 import inspect
 import math
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -13,30 +11,29 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..schedules import Auto
 from ..schedules._validation import Loss, check_validation
 
 
-def completed(auto: Auto, module: LightningModule, optimizer: Optimizer) -> Auto:
-    """A copy that has data and a loss, and prepares each batch as the trainer does."""
-    auto = copy.deepcopy(auto)
-    if auto.loss is None:
-        if (
-            not module.automatic_optimization
-            or "dataloader_iter" in inspect.signature(module.training_step).parameters
-        ):
+class LightningHost:
+    def __init__(self, module: LightningModule) -> None:
+        self._module = module
+
+    def validation(self) -> Iterable[object]:
+        return _validation_data(self._module.trainer)
+
+    def loss(self, own: Loss | None, optimizer: Optimizer) -> Loss:
+        module = self._module
+        reads_batches = "dataloader_iter" in inspect.signature(module.training_step).parameters
+        if own is None and (reads_batches or not module.automatic_optimization):
             raise ValueError(
                 "This training_step steps its optimizers or reads its batches itself, so Auto cannot call "
                 "it for a loss. Pass Auto(loss=lambda module, batch: ...)."
             )
-        auto.loss = partial(_training_loss, -1 if optimizer.param_groups[0].get("maximize") else 1)
-    if auto.validation is None:
-        auto.validation = _validation_data(module.trainer)
-    auto.loss = partial(_as_the_trainer_would, auto.loss)
-    return auto
+        sign = -1 if optimizer.param_groups[0].get("maximize") else 1
+        return partial(_as_the_trainer_would, own or partial(_training_loss, sign))
 
 
-def _validation_data(trainer: Trainer) -> Iterable[Any]:
+def _validation_data(trainer: Trainer) -> Iterable[object]:
     loaders = trainer.val_dataloaders
     # The trainer sets them up only for a validation_step, and only in an epoch that validates.
     source = trainer.fit_loop.epoch_loop.val_loop._data_source
@@ -54,7 +51,7 @@ def _validation_data(trainer: Trainer) -> Iterable[Any]:
     return found[0]
 
 
-def _as_the_trainer_would(loss: Loss, stand_in: LightningModule, batch: Any) -> Tensor:
+def _as_the_trainer_would(loss: Loss, stand_in: LightningModule, batch: object) -> Tensor:
     trainer = stand_in.trainer
     for module in stand_in.modules():
         if isinstance(module, LightningModule):
@@ -74,7 +71,7 @@ def _as_the_trainer_would(loss: Loss, stand_in: LightningModule, batch: Any) -> 
 def _log_nothing(*args: object, **kwargs: object) -> None: ...
 
 
-def _training_loss(sign: int, module: LightningModule, batch: Any) -> Tensor:
+def _training_loss(sign: int, module: LightningModule, batch: object) -> Tensor:
     takes_an_index = len(inspect.signature(module.training_step).parameters) > 1
     output = module.training_step(batch, 0) if takes_an_index else module.training_step(batch)
     loss = output.get("loss") if isinstance(output, Mapping) else output
