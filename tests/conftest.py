@@ -1,4 +1,7 @@
+import gc
 import logging
+import os
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +18,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the suite runs in two processes
 torch.backends.cudnn.allow_tf32 = False
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or it compiles a trial for each instruction set
 
 
 @pytest.fixture(scope="session")
@@ -28,9 +32,19 @@ def _seeded_and_quiet():
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 
+@pytest.fixture
+def without_code_generation(monkeypatch):
+    """The graph is captured and guarded as ever, but no C++ is built for it."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share the results of two ranks stay in one worker, so that those processes start once."""
     for item in items:
         if "ranks" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would walk all that the libraries have imported

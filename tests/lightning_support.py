@@ -1,8 +1,8 @@
-"""A LightningModule for the tests. Run as a script, it trains under DDP and then FSDP2."""
+"""A LightningModule for the tests."""
 
-import sys
+import os
+import pickle
 from functools import partial
-from pathlib import Path
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -56,14 +56,16 @@ def fit_and_save(path, **options):
         Regularize(penalty, mode="proximal", schedule=torchreg.schedules.Budget(0.05)),
         Constrain(torchreg.L2(), bound=10.0),
     ]
+    callbacks = pickle.loads(pickle.dumps(callbacks))  # as on the way to a spawned process
     fitter = trainer(
         *callbacks, log_every_n_steps=2, enable_checkpointing=True, default_root_dir=path, **options
     )
     fitter.fit(Shardable())
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
+def fit_on_a_rank(folder, rank):
+    """As under torchrun."""
+    os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2")
     sharded = ModelParallelStrategy(2, 1, save_distributed_checkpoint=False, process_group_backend="gloo")
     for name, strategy in {"ddp": "ddp", "fsdp2": sharded}.items():
-        fit_and_save(Path(sys.argv[1], name), strategy=strategy, devices=2)
+        fit_and_save(folder / name, strategy=strategy, devices=2)

@@ -117,3 +117,12 @@ def fit_digits(model, optimizer, steps, shape=(64,), after_step=lambda: None):
 
 def digits_mlp(device):
     return mlp(64, 128, 128, 10, device=device, dtype=torch.float32, activation=nn.ReLU)
+
+
+def pose_as_accelerator(monkeypatch, host_counts=True):
+    """Sends CPU tensors down the accelerator's paths, which CI would otherwise never run."""
+
+    def is_cpu(t):  # flags stay on the host, because there is no stream to wait for
+        return t.device.type == "cpu" and (t.dtype == torch.bool or (host_counts and t.ndim == 0))
+
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(is_cpu), raising=False)

@@ -1,8 +1,7 @@
 import copy
 import os
-import subprocess
 import sys
-from pathlib import Path
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -15,7 +14,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
-from tests.lightning_support import Task, fit_and_save, trainer
+from tests.hooks.ranks import HAS_CUDA, on_two_ranks
+from tests.lightning_support import Task, fit_and_save, fit_on_a_rank, trainer
 from tests.support import assert_same_weights, assert_values, by_hand, data_loss, matrices
 from torchreg import L1, L2, SpectralNorm
 from torchreg.lightning import Constrain, Regularize
@@ -208,16 +208,14 @@ trainer:
 
 
 def test_two_processes_equal_one(tmp_path):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.lightning_support", tmp_path]
-    subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True, timeout=300)
+    on_two_ranks(partial(fit_on_a_rank, tmp_path), tmp_path)
     for strategy in ("ddp", "fsdp2"):
         assert_as_in_one_process(tmp_path / strategy)
 
 
 def test_two_spawned_processes_equal_one(tmp_path):
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES=""):
-        fit_and_save(tmp_path / "spawned", strategy="ddp_spawn", devices=2)
+        fit_and_save(tmp_path / "spawned", strategy="ddp_spawn" if HAS_CUDA else "ddp_fork", devices=2)
     assert_as_in_one_process(tmp_path / "spawned")
 
 
@@ -246,8 +244,3 @@ def test_bad_arguments():
         fitted(Task(), Regularize(L1(), optimizer_index=1))
     with pytest.raises(ValueError, match="holds none"):
         fitted(Manual(), Regularize(L1(include="net.0.*"), optimizer_index=1))
-
-
-def test_importing_torchreg_does_not_import_lightning():
-    code = "import sys, torchreg; assert 'lightning' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)

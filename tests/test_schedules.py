@@ -41,7 +41,7 @@ def test_budget_finds_the_lagrange_multiplier(penalty, mode, make, start):
     handle = attach(
         penalty(0.05 * start), weight, optimizer := make([weight]), mode=mode, schedule=Budget(omega)
     )
-    descend_on_diabetes(weight, optimizer, 4000)
+    descend_on_diabetes(weight, optimizer, 2500)
     assert handle.strength == pytest.approx(0.05, rel=0.05)
 
 

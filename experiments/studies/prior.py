@@ -25,6 +25,7 @@ _PRIORS = {
 }
 _NETWORK_WIDTHS = {"gaussian": 0.5, "laplace": 2.0}
 _LINEAR_WIDTHS = {"gaussian": 0.05, "laplace": 0.02}
+_LINEAR_STEPS = 1500
 _EDGES = torch.linspace(-1.5, 1.5, 76)
 
 
@@ -44,7 +45,7 @@ def _network(lab: Lab, name: str, penalty: torchreg.Penalty) -> dict[str, Any]:
 def _three_views(lab: Lab, name: str, penalty: torchreg.Penalty, prior: Distribution) -> dict[str, Any]:
     x, y = diabetes()
     # With a noise variance of ½, the mean squared error is the mean negative log-likelihood.
-    recipe = Recipe((x, y[:, None]), F.mse_loss, partial(torch.optim.SGD, lr=0.1), 1500)
+    recipe = Recipe((x, y[:, None]), F.mse_loss, partial(torch.optim.SGD, lr=0.1), _LINEAR_STEPS)
 
     def solved(view: str, callback: Regularize | Constrain, recipe: Recipe = recipe) -> Tensor:
         model: nn.Linear = linear_model(x.shape[1], bias=False)

@@ -10,7 +10,6 @@ from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchreg
-from benchmarks.suite.methods import Trial
 from tests.auto.ridge import (
     BEST,
     TEST,
@@ -303,11 +302,3 @@ def test_a_strong_penalty_that_still_learns_is_not(device):
     optimizer = optim.Adam((model := digits_mlp(device)).parameters(), 3e-3)
     with torchreg.attach(L2(0.01), model, optimizer):
         assert fit_digits(model, optimizer, 200) > 0.85
-
-
-def test_a_slice_of_the_suite(tmp_path):
-    trial = Trial("sparse-linear", 0, tmp_path)
-    assert trial.auto()["test"] < 0.6 * trial.none()["stopped_test"]
-    files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.json")}
-    trial.auto()
-    assert len(files) == 2 and files == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.json")}

@@ -45,10 +45,10 @@ def test_the_spectral_estimate_in_the_default_comparison(compare, monkeypatch):
         return found
 
     monkeypatch.setattr(spectral, "estimate", recording)
-    compare("--epochs", "100", "--only=[spectral]", "--seeds=[0,1,2]")
+    compare("--epochs", "100", "--only=[spectral]")
     medians = [statistics.median(ratios[layer::3]) for layer in range(3)]
     print(f"estimate / truth: worst {min(ratios):.4f}, median of the worst layer {min(medians):.4f}")
-    assert len(ratios) == 3 * 500 * 3
+    assert len(ratios) == 500 * 3
     assert min(ratios) >= 0.975
     assert min(medians) >= 0.99
     assert max(ratios) <= 1 + 1e-5

@@ -1,17 +1,20 @@
 """What takes a real process: being killed, DDP, and the installed wheel."""
 
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
 import zipfile
+from multiprocessing import get_context
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.hooks.ranks import HAS_CUDA
+from torchreg_experiments.cli import main
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "torchreg_experiments", "compare", "--seeds=[0]"]
@@ -19,15 +22,15 @@ COMMAND = [sys.executable, "-m", "torchreg_experiments", "compare", "--seeds=[0]
 
 def test_a_killed_and_continued_comparison_equals_an_unbroken_one(compare, capsys):
     flags = ["--only=[none,l1,spectral]", "--epochs=15"]
-    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-    with subprocess.Popen(
-        [*COMMAND, "--out=out", *flags], stdout=subprocess.PIPE, env=environment
-    ) as process:
-        assert any(b"spectral, seed 0" in line for line in process.stdout)
-        while process.poll() is None and not any(Path("out/spectral").rglob("events.*")):
-            pass
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
+    process = get_context("spawn" if HAS_CUDA else "fork").Process(
+        target=main, args=[[*COMMAND[3:], "--out=out", *flags]]
+    )
+    process.start()
+    while process.is_alive() and not any(Path("out/spectral").rglob("events.*")):
+        process.join(0.005)
+    process.kill()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
     finished = {path: path.stat().st_mtime_ns for path in Path("out/l1").rglob("events.*")}
     assert compare(*flags) == compare(*flags, out="unbroken")
     assert "has 2 finished runs" in capsys.readouterr().out

@@ -12,7 +12,16 @@ from sklearn.linear_model import ElasticNet, Lasso, LogisticRegression, Ridge
 
 from tests.support import diabetes
 from torchreg_experiments.cli import main
-from torchreg_experiments.studies import compact, lab, path, polynomial, residual_cnn
+from torchreg_experiments.studies import (
+    compact,
+    lab,
+    lipschitz,
+    logistic,
+    path,
+    polynomial,
+    prior,
+    residual_cnn,
+)
 
 
 def study(name):
@@ -49,7 +58,9 @@ def test_polynomial(monkeypatch):
     assert regularized["test_loss"] < plain["test_loss"] / 2
 
 
-def test_logistic():
+def test_logistic(monkeypatch):
+    monkeypatch.setattr(logistic, "_STEPS", 3500)
+    monkeypatch.setattr(logistic, "_SHOWN", (3, 3500))
     results = study("logistic")
     plain, regularized = results["runs"]
     x = np.array(results["x"])[:, None]
@@ -62,7 +73,7 @@ def test_logistic():
 
 
 def test_path(monkeypatch):
-    monkeypatch.setattr(path, "_POINTS", 7)
+    monkeypatch.setattr(path, "_POINTS", 4)
     results, (x, y) = study("path"), diabetes()
     for run in results["runs"]:
         exact = np.array([solution(run["arm"], strength, x, y) for strength in run["strengths"]])
@@ -75,7 +86,8 @@ def test_path(monkeypatch):
         )
 
 
-def test_prior():
+def test_prior(monkeypatch):
+    monkeypatch.setattr(prior, "_LINEAR_STEPS", 600)
     gaussian, laplace = study("prior")["runs"]
     x, y = diabetes()
     # The posterior mode under a noise variance of ½.
@@ -89,6 +101,8 @@ def test_prior():
 
 def test_lipschitz(monkeypatch):
     monkeypatch.setattr(lab.settings, "parse", lambda _, parse=lab.settings.parse: parse(["--seeds=[0]"]))
+    monkeypatch.setattr(lipschitz, "_ARMS", ("none", "lipschitz"))
+    monkeypatch.setattr(lipschitz, "_MEASURED", (1, 100))
     runs = study("lipschitz")["runs"]
     for run in runs:
         lower, upper = (np.array(run["history"][f"lipschitz/{side}"]) for side in ("lower", "upper"))

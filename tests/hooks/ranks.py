@@ -11,6 +11,8 @@ from torch.distributed.fsdp import fully_shard
 
 from tests.support import mlp
 
+HAS_CUDA = torch.cuda.is_available()
+
 
 def start(dtype=torch.float64):
     """Odd widths, so that the shards are uneven, and one of them is empty."""
@@ -56,5 +58,7 @@ def _rank(rank, work, folder):
 def on_two_ranks(work, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        torch.multiprocessing.spawn(_rank, (work, folder), nprocs=2)
+        # A fork need not import everything again, but CUDA does not survive one.
+        method = "spawn" if HAS_CUDA else "fork"
+        torch.multiprocessing.start_processes(_rank, (work, folder), nprocs=2, start_method=method)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]

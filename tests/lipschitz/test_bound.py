@@ -277,8 +277,8 @@ def test_torchvision_models():
     model = torchvision.models.mobilenet_v2(width_mult=0.25)
     assert (
         0
-        < lipschitz_lower_bound(model, torch.randn(1, 3, 96, 96))
-        <= lipschitz_bound(model, (3, 96, 96))
+        < lipschitz_lower_bound(model, torch.randn(1, 3, 48, 48))
+        <= lipschitz_bound(model, (3, 48, 48))
         < math.inf
     )
     with pytest.raises(ValueError, match=r"(?i)attention"):

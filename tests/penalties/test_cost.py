@@ -1,4 +1,4 @@
-"""Held gradients, compiled formulas, and operation counts, which need no clock."""
+"""Reused gradients, compiled formulas, and operation counts, which need no clock."""
 
 from contextlib import nullcontext
 
@@ -64,11 +64,11 @@ def test_layers_of_one_shape_get_the_same_gradients_in_smaller_batches(workspace
     assert_close([layer.weight.grad for layer in apart], [layer.weight.grad for layer in together])
 
 
-HELD = [lambda: SpectralNorm(0.1, every=4), lambda: Lipschitz(0.1, input_shape=(6,), target=0.01, every=4)]
+REUSED = [lambda: SpectralNorm(0.1, every=4), lambda: Lipschitz(0.1, input_shape=(6,), target=0.01, every=4)]
 
 
-@pytest.mark.parametrize("make", HELD)
-def test_a_gradient_is_held_between_refreshes(make, device):
+@pytest.mark.parametrize("make", REUSED)
+def test_a_gradient_is_reused_between_refreshes(make, device):
     model, gradients = mlp(6, 5, 3, device=device), []
     attach(make(), model, optimizer := optim.SGD(model.parameters(), 0.1), schedule=lambda step: 1 + step)
     for step in range(6):
@@ -81,9 +81,9 @@ def test_a_gradient_is_held_between_refreshes(make, device):
     assert not torch.allclose(gradients[3], gradients[4])
 
 
-@pytest.mark.parametrize("make", HELD)
+@pytest.mark.parametrize("make", REUSED)
 @pytest.mark.parametrize("mode", ["gradient", "decoupled"])
-def test_the_held_state_resumes_exactly(make, mode, device):
+def test_the_reused_gradient_resumes_exactly(make, mode, device):
     models = pair(mlp(device=device))
     for model, is_resumed in zip(models, (False, True), strict=True):
         handle = attach(make(), model, optimizer := optim.Adam(model.parameters(), 0.01), mode=mode)
@@ -101,6 +101,7 @@ class Quartic(torchreg.WeightPenalty):
 
 
 @pytest.mark.filterwarnings("error:compile=True")
+@pytest.mark.usefixtures("without_code_generation")
 @pytest.mark.parametrize(
     ("penalty", "mode"), [(Quartic(0.1), "decoupled"), (torchreg.MCP(0.01, threshold=0.1), "proximal")]
 )

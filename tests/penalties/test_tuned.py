@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import torchreg
-from tests.support import assert_same_weights, mlp, pair, train
+from tests.support import assert_same_weights, mlp, pair, pose_as_accelerator, train
 from torchreg import L1, L2, ElasticNet
 from torchreg._kernels import batching, elementwise
 from torchreg._kernels.products import thin_product
@@ -48,14 +48,8 @@ def _in_small_pieces(monkeypatch):
 
 @pytest.fixture(params=["as it is", "an accelerator", "an accelerator that counts the steps"])
 def _on_every_device(request, monkeypatch, _in_small_pieces):
-    """Sends CPU tensors down the accelerator's paths too, which CI would otherwise never run."""
     if request.param != "as it is":
-        host_counts = request.param == "an accelerator"
-
-        def is_cpu(t):  # flags stay on the host, because there is no stream to wait for
-            return t.device.type == "cpu" and (t.dtype == torch.bool or (host_counts and t.ndim == 0))
-
-        monkeypatch.setattr(torch.Tensor, "is_cpu", property(is_cpu), raising=False)
+        pose_as_accelerator(monkeypatch, host_counts=request.param == "an accelerator")
 
 
 @each_penalty
@@ -150,7 +144,9 @@ def test_the_default_selection_compiles_to_one_graph(tuned):
 
 
 @pytest.mark.parametrize("mode", ["gradient", "proximal"])
-def test_compiled_hook_equals_the_eager_one_and_compiles_once(mode, device):
+def test_compiled_hook_equals_the_eager_one_and_compiles_once(mode, device, request):
+    if mode != "proximal":
+        request.getfixturevalue("without_code_generation")
     torch.compiler.reset()
     models = pair(mlp(device=device))
     for model, compile in zip(models, (True, False), strict=True):
