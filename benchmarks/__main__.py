@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from .accelerator import LARGE, large_table
 from .cases import CASES, Bench, Case
 from .models import MODELS
 from .steps import SETUPS, step_table
@@ -36,11 +37,13 @@ def weights_table(name: str, cases: list[Case], device: torch.device, budget: fl
 
 
 def main() -> None:
-    everything = [*MODELS, *SETUPS]
+    usual = [*MODELS, *SETUPS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--models", nargs="+", choices=everything, default=everything)
+    parser.add_argument(
+        "--models", nargs="+", choices=[*usual, *LARGE], help="by default, the large ones only on a GPU"
+    )
     parser.add_argument(
         "--cases", nargs="+", default=[""], help="only cases whose name contains one of these"
     )
@@ -58,8 +61,10 @@ def main() -> None:
         f"torch {torch.__version__}, {where}. Costs are medians, in passes of _foreach_add_ over the weights."
     )
     cases = [case for case in CASES if any(part in case.name for part in options.cases)]
-    for name in options.models:
-        if name in SETUPS:
+    for name in options.models or [*usual, *(() if options.device.type == "cpu" else LARGE)]:
+        if name in LARGE:
+            large_table(name, LARGE[name], options.device)
+        elif name in SETUPS:
             step_table(name, options.device, options.seconds)
         else:
             weights_table(name, cases, options.device, options.seconds)
