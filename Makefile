@@ -20,7 +20,7 @@ docs: .venv/installed
 bench: .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-suite: .venv/installed
+suite: .venv/bench-installed
 	$(BIN)/python -m benchmarks.suite $(ARGS)
 
 .venv/installed: pyproject.toml

@@ -1,1 +1,1 @@
-"""`make suite`: one `Auto` run against early stopping, tuned weight decay and a grid, on many tasks."""
+"""`make suite`: one run of `regularize` against early stopping and a tuned weight decay, on many tasks."""

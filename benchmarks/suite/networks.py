@@ -5,12 +5,16 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from .data import ALPHABET, CONTEXT
+from .data import ALPHABET, CONTEXT, ENCODER, LIBRARIES
 
 
 def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Module:
     layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())]
     return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def dense(features: int, outputs: int, width: int = 128, activation: type[nn.Module] = nn.ReLU) -> nn.Module:
+    return mlp(features, width, width, outputs, activation=activation)
 
 
 def batchnorm_cnn() -> nn.Module:
@@ -47,3 +51,21 @@ def pretrained() -> nn.Module:
         resnet = timm.create_model("resnet18.a1_in1k", pretrained=True, in_chans=1)
     stages = list(resnet.children())[:6]
     return nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
+
+
+class SentenceClassifier(nn.Module):
+    """The first two layers of a pretrained MiniLM, over its frozen embeddings."""
+
+    def __init__(self) -> None:
+        from transformers import AutoModel
+
+        super().__init__()
+        with torch.random.fork_rng([]):
+            self.encoder = AutoModel.from_pretrained(ENCODER, num_hidden_layers=2, add_pooling_layer=False)
+        self.encoder.train().embeddings.requires_grad_(False)
+        self.head = nn.Linear(self.encoder.config.hidden_size, len(LIBRARIES))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        is_token = ids != 0
+        hidden = self.encoder(ids, attention_mask=is_token).last_hidden_state
+        return self.head((hidden * is_token[..., None]).sum(1) / is_token.sum(1, keepdim=True))

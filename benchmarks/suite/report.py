@@ -1,44 +1,82 @@
-"""The suite's table, in Markdown."""
+"""The suite's tables, in Markdown."""
 
-from statistics import fmean, geometric_mean, stdev
+from statistics import fmean, geometric_mean
 
-from .methods import Outcome
-from .tasks import DEVELOPMENT, TASKS
+from .methods import MODES, Outcome
+from .tasks import SET_ASIDE, TASKS
 
-_HEADINGS = ("No penalty", "Early stopping", "Weight decay, stopped", "Grid's best", "`Auto`")
-
-
-def ratio(outcomes: list[Outcome], rival: str) -> float:
-    """Auto's test loss over a rival's, paired by seed."""
-    return geometric_mean(outcome.auto / getattr(outcome, rival) for outcome in outcomes)
+Results = dict[str, list[Outcome]]
 
 
-def _row(name: str, outcomes: list[Outcome]) -> str:
-    task, columns = TASKS[name], list(zip(*outcomes, strict=True))
-    cells = [f"{fmean(c):.3f}" + (f" ± {stdev(c):.3f}" if len(c) > 1 else "") for c in columns]
-    winner = min(range(len(cells)), key=lambda column: fmean(columns[column]))
-    cells[winner] = f"**{cells[winner]}**"
-    label = name + ("*" if name in DEVELOPMENT else "")
-    row = [label, f"{task.penalty.__name__}, {task.mode}", *cells, f"{ratio(outcomes, 'grid'):.2f}"]
-    return f"| {' | '.join(row)} |"
+def _ratios(outcomes: list[Outcome], rival: str, own: str = "regularize", key: str = "loss") -> list[float]:
+    """Of test losses, paired by seed."""
+    return [outcome[own][key] / outcome[rival][key] for outcome in outcomes]
 
 
-def report(results: dict[str, list[Outcome]]) -> str:
-    lines = [f"| Task | Penalty | {' | '.join(_HEADINGS)} | `Auto` / grid |", "|---" * 8 + "|"]
-    lines += [_row(name, outcomes) for name, outcomes in results.items()]
-    lines += ["", "| `Auto`'s test loss over | All tasks | Held-out tasks | Worst task |", "|---" * 4 + "|"]
-    for rival, heading in zip(Outcome._fields[:-1], _HEADINGS, strict=False):
-        ratios = {name: ratio(outcomes, rival) for name, outcomes in results.items()}
-        held_out = [value for name, value in ratios.items() if name not in DEVELOPMENT]
-        worst = max(ratios, key=lambda name: ratios[name])
-        unseen = f"{geometric_mean(held_out):.3f}" if held_out else "–"
-        lines.append(
-            f"| {heading} | {geometric_mean(ratios.values()):.3f} | {unseen} | {ratios[worst]:.3f}, {worst} |"
-        )
-    lines.append("")
-    for name in results:
-        if not TASKS[name].needs_penalty:
-            lines.append(
-                f"{name} needs no penalty. Auto's loss is {ratio(results[name], 'none'):.3f} of none's."
-            )
-    return "\n".join(lines)
+def _spread(ratios: list[float]) -> str:
+    return f"{geometric_mean(ratios):.2f} ({max(ratios):.2f})"
+
+
+def _mean(outcomes: list[Outcome], method: str, key: str) -> float:
+    return fmean(outcome[method][key] for outcome in outcomes)
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [headings, ["---"] * len(headings), *rows])
+
+
+def _label(name: str) -> str:
+    return f"**{name}**" if name in SET_ASIDE else name
+
+
+def _overfitting(results: Results) -> str:
+    rows = []
+    for name, outcomes in results.items():
+        losses = [f"{_mean(outcomes, method, 'loss'):.3f}" for method in ("none", "decay", "regularize")]
+        accuracies = [_mean(outcomes, method, "accuracy") for method in ("decay", "regularize")]
+        shown = [f"{accuracy:.1%}" if accuracy else "" for accuracy in accuracies]
+        rows.append([_label(name), *losses, _spread(_ratios(outcomes, "decay")), *shown])
+    losses = ["No penalty", "Tuned decay", "`regularize`", "Ratio (worst seed)"]
+    return _table(["Task", *losses, "Accuracy, decay", "Accuracy, `regularize`"], rows)
+
+
+def _summary(title: str, results: Results) -> list[str]:
+    outcomes = [outcome for seeds in results.values() for outcome in seeds]
+    by_task = {name: geometric_mean(_ratios(seeds, "decay")) for name, seeds in results.items()}
+    worst = max(by_task, key=lambda name: by_task[name])
+    classified = [outcome for outcome in outcomes if outcome["none"]["accuracy"]]
+    gain = (
+        _mean(classified, "regularize", "accuracy") - _mean(classified, "decay", "accuracy")
+        if classified
+        else 0
+    )
+    last = [outcome["regularize"]["last"] / outcome["decay"]["loss"] for outcome in outcomes]
+    ratios = [_ratios(outcomes, "none"), _ratios(outcomes, "decay"), last]
+    means = [f"{geometric_mean(each):.3f}" for each in ratios]
+    return [title, *means, f"{by_task[worst]:.2f}, {worst}", f"{100 * gain:+.1f}"]
+
+
+def _harmless(results: Results) -> str:
+    rows = []
+    for name, outcomes in results.items():
+        last = [_ratios(outcomes, "none", own, "last") for own in ("regularize", *MODES)]
+        rows.append([_label(name), *map(_spread, [_ratios(outcomes, "none"), *last])])
+    return _table(
+        ["Task", "`regularize`, best step", "last step", *(f"`Auto`, {mode}" for mode in MODES)], rows
+    )
+
+
+def report(results: Results) -> str:
+    overfit = {name: outcomes for name, outcomes in results.items() if TASKS[name].overfits}
+    halves = {
+        title: {name: outcomes for name, outcomes in overfit.items() if (name in SET_ASIDE) == is_aside}
+        for title, is_aside in (("Development", False), ("Set aside", True))
+    }
+    headings = ["Tasks", "Over no penalty", "Over tuned decay", "Last step over tuned decay"]
+    summary = [_summary(title, half) for title, half in halves.items() if half]
+    tables = [
+        _table([*headings, "Worst task", "Accuracy, points"], summary),
+        _overfitting(overfit),
+        _harmless({name: outcomes for name, outcomes in results.items() if name not in overfit}),
+    ]
+    return "\n\n".join(tables)

@@ -1,4 +1,4 @@
-"""The suite's tasks. `Auto` was developed on the first half alone."""
+"""The suite's tasks. The rule was developed without those that are set aside."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,83 +6,73 @@ from functools import partial
 
 from torch import nn
 
-import torchreg
-
 from . import data, networks
-from .networks import mlp
+from .networks import dense, mlp
 
 
 @dataclass(frozen=True)
 class Task:
     data: Callable[[int], data.Parts]
-    model: Callable[[], nn.Module]
-    penalty: type[torchreg.Penalty]
-    mode: str
-    guess: float  # the middle of the grid; `Auto` does not see it
-    steps: int = 1500
+    model: Callable[[int, int], nn.Module] = dense  # from the numbers of features and outputs
+    steps: int = 1000
     batch_size: int = 64
     lr: float = 3e-3
     sgd: bool = False
-    cosine: bool = True
-    needs_penalty: bool = True
+    cosine: bool = False
+    decay: float = 1.0  # where the search for the best weight decay begins
+    overfits: bool = True
     checks: int = 50  # how often in a run early stopping looks at the validation loss
 
 
-L1, L2 = torchreg.L1, torchreg.L2
-_digits_mlp = partial(mlp, 64, 128, 128, 10)
+def _table(source: str, target: str, **options: object) -> Callable[[int], data.Parts]:
+    return partial(data.table, source, target, **options)  # type: ignore[arg-type]
+
+
+def _fixed(build: Callable[[], nn.Module]) -> Callable[[int, int], nn.Module]:
+    return lambda features, outputs: build()
+
+
+_narrow = partial(dense, width=64)
+_smooth = partial(dense, width=64, activation=nn.GELU)
+_small_fashion = partial(data.fashion, side=14)
 
 DEVELOPMENT = {
-    "digits": Task(data.digits, _digits_mlp, L2, "decoupled", 0.3, cosine=False),
-    "noisy-digits": Task(
-        partial(data.digits, flipped=0.2), _digits_mlp, torchreg.SpectralNorm, "gradient", 0.03, steps=600
+    "digits": Task(data.digits),
+    "noisy-digits": Task(partial(data.digits, flipped=0.2), cosine=True),
+    "diabetes": Task(data.diabetes, _narrow, batch_size=32),
+    "breast-cancer": Task(data.breast_cancer, _narrow, batch_size=32, cosine=True),
+    "college": Task(_table("ISLR/College", "Grad.Rate", val=150), lr=1e-3),
+    "cells": Task(_table("modeldata/cells", "class", train=400, dropped=("case",))),
+    "attrition": Task(_table("modeldata/attrition", "Attrition", train=500, val=300), _narrow, cosine=True),
+    "houses": Task(_table("mosaicData/SaratogaHouses", "price"), _smooth),
+    "friedman": Task(data.friedman, cosine=True),
+    "waves": Task(data.waves, partial(dense, width=64, activation=nn.Tanh), 1500, 32, 0.01, cosine=True),
+    "small-shifted": Task(partial(data.sines, train=500, val=300, width=4 / 3), _smooth),
+    "sparse-linear": Task(data.sparse_linear, mlp, 1000, 32, 0.005, sgd=True, cosine=True),
+    "fashion-cnn": Task(_small_fashion, _fixed(networks.batchnorm_cnn), 600, cosine=True, decay=3, checks=12),
+    "characters": Task(data.text, _fixed(networks.CharacterModel), 500, 16, 8e-3, cosine=True, checks=10),
+    "resnet": Task(
+        partial(_small_fashion, train=300), _fixed(networks.pretrained), 160, 32, 2e-3, cosine=True, checks=8
     ),
-    "sparse-linear": Task(
-        data.sparse_linear, partial(mlp, 200, 1), L1, "proximal", 0.1, batch_size=32, lr=0.005, sgd=True
-    ),
-    "waves": Task(
-        data.waves, partial(mlp, 4, 64, 64, 1, activation=nn.Tanh), L2, "gradient", 1e-3, 2500, 32, lr=0.01
-    ),
-    "friedman": Task(data.friedman, partial(mlp, 20, 128, 128, 1), L1, "proximal", 1e-3),
-    "fashion-cnn": Task(
-        partial(data.fashion, side=14), networks.batchnorm_cnn, L2, "decoupled", 3.0, steps=750, checks=15
-    ),
-    "ample-regression": Task(
-        partial(data.friedman, train=100_000, features=10),
-        partial(mlp, 10, 64, 64, 1),
-        L2,
-        "decoupled",
-        1e-2,
-        needs_penalty=False,
-    ),
+    "shifted": Task(partial(data.sines, width=4 / 3), _smooth, overfits=False),
+    "slow-shifted": Task(partial(data.sines, val=512, width=4 / 3), _smooth, lr=1e-3, overfits=False),
+    "noisy-validation": Task(partial(data.sines, val_noise=0.5), _smooth, overfits=False),
+    "tiny-validation": Task(partial(data.sines, val=16), _narrow, overfits=False),
+    "short-run": Task(partial(_small_fashion, train=10_000), steps=100, overfits=False, checks=10),
 }
-HELD_OUT = {
-    "breast-cancer": Task(data.breast_cancer, partial(mlp, 30, 64, 64, 2), L2, "gradient", 3e-3, 1000, 32),
-    "diabetes": Task(
-        data.diabetes, partial(mlp, 10, 64, 64, 1), L2, "decoupled", 3.0, 1000, 32, cosine=False
+SET_ASIDE = {
+    "ames": Task(_table("modeldata/ames", "Sale_Price", train=400)),
+    "churn": Task(_table("modeldata/mlc_churn", "churn", train=500, val=300), cosine=True),
+    "credit": Task(_table("modeldata/credit_data", "Status", train=400, val=300), _narrow, batch_size=32),
+    "concrete": Task(_table("modeldata/concrete", "compressive_strength", train=200), cosine=True),
+    "body-weight": Task(_table("openintro/bdims", "wgt", train=150, val=100), _narrow, batch_size=32),
+    "olive-oil": Task(_table("dslabs/olive", "area", train=150, val=150, dropped=("region",)), _smooth),
+    "fashion-mlp": Task(_small_fashion, cosine=True, checks=25),
+    "sentences": Task(
+        data.sentences, _fixed(networks.SentenceClassifier), 160, 16, 3e-4, cosine=True, decay=10, checks=8
     ),
-    "logistic": Task(data.logistic, partial(mlp, 200, 4), L2, "gradient", 0.01, lr=0.05, sgd=True),
-    "fashion-mlp": Task(
-        partial(data.fashion, side=14), partial(mlp, 196, 256, 256, 10), torchreg.GroupLasso, "gradient", 3e-4
-    ),
-    "text": Task(data.text, networks.CharacterModel, L2, "decoupled", 1.0, 600, 24, 8e-3, checks=15),
-    "fine-tuning": Task(
-        partial(data.fashion, train=300, side=14),
-        networks.pretrained,
-        torchreg.L2SP,
-        "decoupled",
-        3.0,
-        160,
-        32,
-        2e-3,
-        checks=8,
-    ),
-    "ample-classes": Task(
-        partial(data.logistic, train=100_000, features=20),
-        partial(mlp, 20, 64, 4),
-        L2,
-        "gradient",
-        1e-4,
-        needs_penalty=False,
-    ),
+    "diamonds": Task(_table("ggplot2/diamonds", "price", train=45_000, val=2000), _narrow, overfits=False),
+    "ample-classes": Task(partial(data.logistic, train=100_000, features=20), _narrow, overfits=False),
 }
-TASKS = DEVELOPMENT | HELD_OUT
+TASKS = DEVELOPMENT | SET_ASIDE
+QUICK = ("digits", "diabetes", "cells", "friedman", "shifted")

@@ -9,24 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import torchreg
-
 from .data import Examples
 from .tasks import Task
 
+_DIVERGED = 1e30  # JSON has no infinity
+
 Run = dict[str, float]
-Hook = Callable[[nn.Module, torch.optim.Optimizer, list[Examples]], torchreg.Handle]
+Hook = Callable[[nn.Module, torch.optim.Optimizer, list[Examples]], object]
 
 
 def loss(model: nn.Module, batch: Examples) -> Tensor:
     inputs, targets = batch
     return (F.mse_loss if targets.is_floating_point() else F.cross_entropy)(model(inputs), targets)
-
-
-def penalty_of(task: Task, model: nn.Module, strength: float) -> torchreg.Penalty:
-    if task.penalty is torchreg.L2SP:
-        return torchreg.L2SP(strength, reference=model.state_dict())
-    return task.penalty(strength)
 
 
 def _batches(examples: Examples, size: int) -> list[Examples]:
@@ -42,32 +36,47 @@ def _shuffled_forever(examples: Examples, size: int, seed: int) -> Iterator[Exam
 
 
 @torch.no_grad()
-def _mean_loss(model: nn.Module, examples: Examples) -> float:
-    model.eval()
-    total = sum(loss(model, batch).item() * len(batch[0]) for batch in _batches(examples, 512))
+def _scores(model: nn.Module, examples: Examples) -> tuple[float, float]:
+    """The mean loss, and the accuracy, which is 0 in a regression."""
+    inputs, targets = examples
+    outputs = torch.cat([model.eval()(part) for part in inputs.split(512)])
     model.train()
-    return total / len(examples[0]) if math.isfinite(total) else math.inf
+    value = loss(nn.Identity(), (outputs, targets)).item()
+    accuracy = 0.0 if targets.is_floating_point() else (outputs.argmax(1) == targets).float().mean().item()
+    return value if math.isfinite(value) else _DIVERGED, accuracy
 
 
-def train(task: Task, seed: int, hook: Hook | None = None, device: str = "cpu") -> Run:
-    """The losses at the last step and at the best validation check. Runs of one seed see the same batches."""
+def _optimizer(task: Task, model: nn.Module, decay: float) -> torch.optim.Optimizer:
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": decay},
+        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    if task.sgd:
+        return torch.optim.SGD(groups, task.lr, momentum=0.9)
+    return torch.optim.AdamW(groups, task.lr, fused=True)
+
+
+def train(task: Task, seed: int, hook: Hook | None = None, decay: float = 0.0, device: str = "cpu") -> Run:
+    """The scores at the best validation check, and the last loss. Runs of one seed see the same batches."""
     training, val, test = [(x.to(device), y.to(device)) for x, y in task.data(seed)]
     torch.manual_seed(seed)
-    model = task.model().to(device)
-    optimizer: torch.optim.Optimizer = torch.optim.Adam(model.parameters(), task.lr)
-    if task.sgd:
-        optimizer = torch.optim.SGD(model.parameters(), task.lr, momentum=0.9)
-    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, task.steps, 0 if task.cosine else task.lr)
-    handle = hook(model, optimizer, _batches(val, task.batch_size)) if hook else None
-    best_val, best_state = math.inf, copy.deepcopy(model.state_dict())
+    outputs = 1 if test[1].is_floating_point() else int(test[1].max()) + 1
+    model = task.model(test[0][0].numel(), outputs).to(device)
+    optimizer = _optimizer(task, model, decay)
+    rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, task.steps, 0 if task.cosine else task.lr)
+    if hook:
+        hook(model, optimizer, _batches(val, task.batch_size))
+    best_val, best_state = _DIVERGED, copy.deepcopy(model.state_dict())
     for step, batch in enumerate(islice(_shuffled_forever(training, task.batch_size, seed), task.steps), 1):
         optimizer.zero_grad()
         loss(model, batch).backward()
         optimizer.step()
-        decay.step()
-        if step % (task.steps // task.checks) == 0 and (now := _mean_loss(model, val)) < best_val:
+        rates.step()
+        if step % (task.steps // task.checks) == 0 and (now := _scores(model, val)[0]) < best_val:
             best_val, best_state = now, copy.deepcopy(model.state_dict())
-    last = {"val": _mean_loss(model, val), "test": _mean_loss(model, test)}
+    last, _ = _scores(model, test)
     model.load_state_dict(best_state)
-    stopped = {"stopped_val": best_val, "stopped_test": _mean_loss(model, test)}
-    return last | stopped | {"strength": handle.strength if handle else 0.0}
+    return dict(
+        zip(("val", "last", "loss", "accuracy"), (best_val, last, *_scores(model, test)), strict=True)
+    )
