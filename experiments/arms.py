@@ -107,7 +107,7 @@ class Arm:
             if "reference" in _required(part.class_path):
                 part.init_args.reference = model.state_dict(prefix=prefix)
         built = _parser(kind).instantiate(parsed)
-        return kind(**{key: built[key] for key in _KEYS[kind]})
+        return kind(**{key: built[key] for key in _KEYS[kind]}, verbose=False)
 
     def _class_of(self, key: str) -> type:
         part = self.spec.get(key)
@@ -192,7 +192,7 @@ class Arm:
 @cache
 def _parser(kind: type) -> Parser:
     parser = Parser(exit_on_error=False)
-    parser.add_class_arguments(kind, skip={"optimizer_index", "name"})
+    parser.add_class_arguments(kind, skip={"optimizer_index", "name", "verbose"})
     return parser
 
 

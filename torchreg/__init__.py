@@ -2,6 +2,7 @@
 
 from . import _moved, schedules  # noqa: F401
 from ._fisher import fisher
+from ._hooks.chosen import regularize
 from ._hooks.constraint import constrain
 from ._hooks.handle import Handle
 from ._hooks.regularizer import attach
@@ -61,6 +62,7 @@ __all__ = [
     "lipschitz_lower_bound",
     "register_lipschitz_rule",
     "register_step_size",
+    "regularize",
     "schedules",
     "sparsity",
     "summary",

@@ -1,17 +1,18 @@
 """How much each weight matters to a task."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import warnings
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from ._model.running import differentiable_twin, own_randomness, runnable
-from ._model.wrappers import plain_name
+from ._model.running import own_randomness, runnable
+from ._model.wrappers import parameters_by_name
 from ._tensors import squared, widen
+from .schedules._validation import Loss, ValidationLoss, examples_in
 
 
-def fisher(model: nn.Module, batches: Iterable[Any], loss: Callable[[Any, Any], Tensor]) -> dict[str, Tensor]:
+def fisher(model: nn.Module, batches: Iterable[object], loss: Loss) -> dict[str, Tensor]:
     """The mean squared gradient over the batches, by parameter name: an `importance` for `L2SP`.
 
     With one example per batch, this is the diagonal of the empirical Fisher information. Larger batches
@@ -19,7 +20,7 @@ def fisher(model: nn.Module, batches: Iterable[Any], loss: Callable[[Any, Any], 
 
     Args:
         model: It runs in eval mode, and is left as it is. Frozen parameters get zeros.
-        batches: Of the task to remember.
+        batches: Of the task to remember. They should be of one size, and it warns if not.
         loss: `loss(model, batch)` gives one batch's loss.
 
     Raises:
@@ -29,22 +30,25 @@ def fisher(model: nn.Module, batches: Iterable[Any], loss: Callable[[Any, Any], 
     >>> fisher(layer, torch.tensor([[1.0], [3.0]]), lambda model, x: model(x).sum())
     {'weight': tensor([[5.]])}
     """
-    named = {plain_name(name): p for name, p in runnable(model, "fisher").named_parameters()}
+    module = runnable(model, "fisher")
+    named = parameters_by_name(module)
     trained = {name: p for name, p in named.items() if p.requires_grad}
     if not trained:
         raise ValueError("fisher found no trainable parameter. Unfreeze the model first.")
-    count, device = 0, next(iter(trained.values())).device
-    with torch.inference_mode(False), torch.enable_grad(), own_randomness(0, device):
+    weights, measured, sizes = list(trained.values()), ValidationLoss(module, loss, "fisher"), []
+    with torch.inference_mode(False), own_randomness(0, weights[0].device):
         totals = {name: torch.zeros_like(widen(p).real) for name, p in named.items()}
-        stand_in, loss = differentiable_twin(model, loss)
         for batch in batches:
-            value = loss(stand_in, batch)
-            if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
-                raise ValueError("fisher's loss(model, batch) must return one number that has a gradient.")
-            gradients = torch.autograd.grad(value, list(trained.values()), materialize_grads=True)
-            for name, gradient in zip(trained, gradients, strict=True):
-                totals[name] += squared(widen(gradient.to_dense()))
-            count += 1
-    if not count:
+            sizes.append(examples_in(batch))
+            for name, gradient in zip(trained, measured.with_gradient(batch, weights, 1.0)[1], strict=True):
+                if gradient is not None:
+                    totals[name] += squared(widen(gradient.to_dense()))
+    if not sizes:
         raise ValueError("fisher got no batches. Pass a DataLoader or a list with at least one.")
-    return {name: total / count for name, total in totals.items()}
+    if len(known := sorted({size for size in sizes if size})) > 1:
+        warnings.warn(
+            f"fisher got batch sizes that differ, from {known[0]} to {known[-1]}, and a small batch's "
+            "squared gradient outweighs a large one's. Use batch_size=1, or drop_last=True.",
+            stacklevel=2,
+        )
+    return {name: total / len(sizes) for name, total in totals.items()}

@@ -1,14 +1,18 @@
 """`constrain`: a projection after every optimizer step."""
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._checks import check_choice, check_number
+from .._model.sites import Site
 from .._model.wrappers import Model
 from .._penalties.base import Penalty
 from .._penalties.lowering import check_penalty, term_of
-from .._tensors import is_half, local, outside_autograd, widen
+from .._tensors import is_half, local, outside_autograd, whole, widen
 from .._terms.balls import fill
 from .._terms.stacks import unstacked
+from .._terms.term import Term
 from .handle import Handle
 from .penalty_hook import PenaltyHook
 from .plan import Plan, refuse_computed
@@ -79,11 +83,14 @@ class Constraint(PenaltyHook):
         self._bound, self._per, self._equal = float(bound), per, equal
         self.start()
         with outside_autograd():
-            self.project()
+            self._project(spares=True)
         self.listen(assumption="")
 
     def describe(self) -> str:
         return f"{self.plan.kinds} (constraint)"
+
+    def report(self) -> list[str]:
+        return [*super().report(), f"{self.penalty} ≤ {self._bound:g} per {self._per}."]
 
     def _adopt(self, plan: Plan) -> None:
         refuse_computed(plan.parts, "constrain", "Use attach(..., schedule=torchreg.schedules.Budget(omega))")
@@ -92,18 +99,38 @@ class Constraint(PenaltyHook):
             raise _no_projection(self.penalty, self._per)
 
     def project(self) -> None:
+        self._project(spares=False)
+
+    def _project(self, spares: bool) -> None:
+        """With `spares`, weights that were projected before, as on a resume, are not rounded once more."""
         (part,) = self.plan.parts
         sites = [slot.site() for slot in part.slots]
         if not (sites and self.penalty.strength):
             return
         per = self._per if self._per in part.term.projections else "layer"
+        is_together = per == "model" or not part.term.is_by_site
+        for together in [sites] if is_together else [[site] for site in sites]:
+            before = [(site.tensor, site.tensor.clone()) for site in together if spares]
+            self._bring_inside(part.term, together, per)
+            if all(_is_close(new, old, part.term.precision) for new, old in before):
+                for new, old in before:
+                    new.copy_(old)
+
+    def _bring_inside(self, term: Term, sites: list[Site], per: str) -> None:
         bound = self._bound / self.penalty.strength
-        for together in [sites] if per == "model" else [[site] for site in sites]:
-            exact = [site.holding(widen(site.tensor)) for site in together]
-            part.term.projections[per](exact, bound)
-            if self._equal and part.term.norm is not None:
-                for scope in [exact] if per == "model" else [[matrix] for matrix in unstacked(exact[0])]:
-                    fill(part.term.norm, part.term.value, scope, bound, per)
-            for site, projected in zip(together, exact, strict=True):
-                if is_half(site.tensor):
-                    write_towards_zero(local(site.tensor), local(projected.tensor))
+        exact = [site.holding(widen(site.tensor)) if term.is_by_site else site for site in sites]
+        term.projections[per](exact, bound)
+        if self._equal and term.norm is not None:
+            for scope in [exact] if per == "model" else [[matrix] for matrix in unstacked(exact[0])]:
+                fill(term.norm, term.value, scope, bound, per)
+        for site, projected in zip(sites, exact, strict=True):
+            if projected is not site:
+                write_towards_zero(local(site.tensor), local(projected.tensor))
+
+
+def _is_close(new: Tensor, old: Tensor, precision: float) -> bool:
+    rounding = (1 if is_half(old) else 16) * torch.finfo(old.dtype).eps
+    new, old = whole(new), whole(old)
+    return (
+        bool((new - old).abs().max() <= max(precision, rounding) * old.abs().max()) if old.numel() else True
+    )

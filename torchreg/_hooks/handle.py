@@ -11,13 +11,16 @@ class Detached:
 
     def __init__(self, hook: Hook) -> None:
         self.step, self.paused, self.strength = hook.step, hook.paused, hook.strength
-        self._factor, self._state = hook.factor(), hook.state_dict()
+        self._factor, self._state, self._report = hook.factor(), hook.state_dict(), hook.report()
 
     def factor(self) -> float:
         return self._factor
 
     def describe(self) -> str:
         return f"a detached copy of {self._state['hook']}"
+
+    def report(self) -> list[str]:
+        return vars(self).get("_report", [self.describe()])  # one that 0.1 pickled has none
 
     def state_dict(self) -> State:
         return self._state
@@ -76,6 +79,10 @@ class Handle:
         until it is called. Under FSDP2, call it on every rank.
         """
         return self._hook.metrics()
+
+    def report(self) -> str:
+        """What it has done, in a few lines: each term's λ, and with `Auto` whether the model overfitted."""
+        return "\n".join(self._hook.report())
 
     def remove(self) -> None:
         """Stops the hook. Calling it again does nothing."""

@@ -1,11 +1,14 @@
 """Something at work on an optimizer. Users see it through a `Handle`."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._checks import State, StoredState, check_count, check_state
 from .._kernels.device import Deferred
-from .._model.wrappers import Model, as_model, refuse_deepspeed
+from .._model.wrappers import Model, as_it_runs, as_model, refuse_deepspeed
 from .._optimizers.dispatch import Dispatcher, Scaling
 from .._optimizers.families import warn_of_assumptions
 from .._optimizers.wrappers import unwrap_optimizer
@@ -17,6 +20,10 @@ class NoWeights(ValueError):
     """The optimizer has none of the selected weights."""
 
 
+class StillFrozen(NoWeights):
+    """Some of them are frozen, and may join it later."""
+
+
 class Hook:
     """A subclass calls `listen` once it is set up, and overrides the phases that it acts in."""
 
@@ -25,9 +32,12 @@ class Hook:
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
         refuse_deepspeed(model)
         self.model, self._stack = as_model(model), unwrap_optimizer(optimizer)
+        self.runner = as_it_runs(model) if isinstance(model, nn.Module) else self.model
         self.optimizer = self._stack.core
         self.dispatcher = Dispatcher.of(self.optimizer)
         self.paused = False
+        self.skips_batch = False  # set by a trainer that steps without gradients; `paused` is the user's
+        self.on_removal: list[Callable[[], None]] = []
         self._step = 0
         self._maybe_taken: Deferred | None = None
 
@@ -38,6 +48,8 @@ class Hook:
 
     def remove(self) -> None:
         self.dispatcher.remove(self)
+        while self.on_removal:
+            self.on_removal.pop()()
 
     @property
     def step(self) -> int:
@@ -45,6 +57,10 @@ class Hook:
             self._step += int(self._maybe_taken.read())
             self._maybe_taken = None
         return self._step
+
+    @property
+    def is_acting(self) -> bool:
+        return not (self.paused or self.skips_batch)
 
     @property
     def strength(self) -> float:
@@ -62,8 +78,16 @@ class Hook:
         """Stored states carry this text."""
         raise NotImplementedError
 
+    def report(self) -> list[str]:
+        steps = f"{self.step:,} step{'s' * (self.step != 1)}"
+        return [f"{self.describe()}: {steps}." + " It has had no effect." * (not self.step)]
+
     def metrics(self) -> dict[str, float]:
         raise NotImplementedError
+
+    def masks(self) -> dict[str, Tensor]:
+        """By parameter name, the entries that it keeps at zero."""
+        return {}
 
     def state_dict(self) -> State:
         return {"format": FORMAT, "hook": self.describe(), "step": self.step, "estimates": {}}
@@ -85,7 +109,7 @@ class Hook:
     # The phases of a step, as the dispatcher's `Listener` has them.
 
     def begin_step(self, scaling: Scaling) -> bool:
-        return not self.paused
+        return self.is_acting
 
     def add_value(self, loss: Scalar) -> Scalar:
         return loss

@@ -28,13 +28,13 @@ class Mode:
         self.optimizer, self.precondition, self.replicas = optimizer, precondition, replicas
         self.residuals = Residuals()
         self.shrunk: set[int] = set()  # the ids of the parameters that get a prox
-        self.makes_zeros = False
         self.keeps_scale = False  # whether a prox over channels may only shrink them against each other
         self.step = 0
 
     def adopt(self, plan: Plan) -> None:
         """Raises if the plan cannot work."""
         self.plan, self.reused = plan, ReusedGradients(plan)
+        self.makes_zeros = [False] * len(plan.parts)
         self._indirect = [
             index
             for index, part in enumerate(plan.parts)
@@ -146,6 +146,8 @@ class Decoupled(Mode):
     def add_gradient(self, scaling: Scaling) -> None: ...
 
     def before_update(self, scaling: Scaling) -> None:
+        if not (any(self.plan.strengths) or self._reusing):
+            return
         rates = [-decay_rate(self.optimizer, group) * scaling.taken for group in self.optimizer.param_groups]
         # These come first, so that every term sees the weights before the step.
         moves = [

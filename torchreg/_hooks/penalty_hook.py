@@ -10,7 +10,7 @@ from .._optimizers.dispatch import Scaling
 from .._penalties.base import Penalty
 from .._penalties.lowering import Lowering
 from .._tensors import full_precision, outside_autograd, share_of_zeros
-from .hook import Hook, NoWeights
+from .hook import Hook, NoWeights, StillFrozen
 from .plan import Plan, omega
 
 
@@ -36,7 +36,7 @@ class PenaltyHook(Hook):
     def _make_plan(self) -> Plan:
         plan = Plan(self.lowering, self.model, self.optimizer)
         if plan.is_empty:
-            raise NoWeights(
+            raise (StillFrozen if plan.has_frozen else NoWeights)(
                 f"{type(self.optimizer).__name__} holds none of the weights that {self.penalty} selects. "
                 "Build the optimizer from this model's parameters, after sharding or replacing them, and "
                 "check include, exclude, biases and norms."
@@ -74,6 +74,6 @@ class PenaltyHook(Hook):
         self.lowering.load_state_dict(state["estimates"])
 
     def begin_step(self, scaling: Scaling) -> bool:
-        if not self.paused:
+        if self.is_acting:
             self.refresh()
-        return not self.paused
+        return self.is_acting

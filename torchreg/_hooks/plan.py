@@ -48,7 +48,9 @@ class Plan:
         has_strays = len(self.parameters) < len(self.group_of)
         self._modules = list(model.modules()) if has_strays and isinstance(model, nn.Module) else []
         self._members = _members(self._modules)
-        stepped = [part._replace(slots=list(filter(self._steps, part.slots))) for part in lowering.parts()]
+        selected = lowering.parts()
+        self.has_frozen = not all(slot.trainable for part in selected for slot in part.slots)
+        stepped = [part._replace(slots=list(filter(self._steps, part.slots))) for part in selected]
         self.is_empty = not any(
             part.slots or (self.parameters and not part.term.is_by_site) for part in stepped
         )

@@ -64,9 +64,13 @@ class Proximal(Mode):
         super().adopt(plan)
         self._joint = joint
         self._sizes, self._work = sizes, work
-        self.makes_zeros = bool(joint) or any(
-            part.term.prox and part.term.prox.makes_zeros for part in proximal
-        )
+        self.makes_zeros = [
+            bool(
+                part.term.joint_prox
+                or (_by_prox(part.term, plan) and part.term.prox and part.term.prox.makes_zeros)
+            )
+            for part in plan.parts
+        ]
         self.shrunk = shrunk
 
     def _check_joint(self, kind: str, weights: list[Tensor], available: set[int]) -> None:
@@ -132,8 +136,8 @@ class Proximal(Mode):
 
     def groups(self) -> list[Groups]:
         found = self.plan.channel_groups()
-        for part in self.plan.parts:
-            if part.term.prox and part.term.prox.makes_zeros and _by_prox(part.term, self.plan):
+        for part, makes_zeros in zip(self.plan.parts, self.makes_zeros, strict=True):
+            if part.term.prox and makes_zeros:
                 found += [groups_of(slot.site(), part.term.prox.by) for slot in part.slots]
         return found
 

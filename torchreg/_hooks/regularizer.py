@@ -2,6 +2,8 @@
 
 import warnings
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._checks import State, StoredState, check_choice, check_state
@@ -11,6 +13,7 @@ from .._optimizers.dispatch import Scaling
 from .._penalties.base import Penalty
 from .._penalties.lowering import check_penalty
 from .._tensors import Scalar, outside_autograd
+from ..schedules import Auto
 from ..schedules._controller import Schedule, check_schedule, steering_of
 from .formats import FORMAT, owner_of
 from .handle import Handle
@@ -91,6 +94,7 @@ class Regularizer(PenaltyHook):
         self._run, self._watcher = HookRun(self, self.mode), Watcher(self.model)
         self.start()
         self._steering = steering_of(schedule, self._run)
+        self._reads_all = isinstance(schedule, Auto) or not all(p.term.is_by_site for p in self.plan.parts)
         self.mode.replicas.forget()  # a controller may have measured Ω, and DDP may yet wrap the model
         self.plan.set_strengths(self.strengths())
         if idle := [part.kind for part in self.plan.parts if compile and not part.term.compiles]:
@@ -104,6 +108,15 @@ class Regularizer(PenaltyHook):
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | self._steering.metrics()
+
+    def report(self) -> list[str]:
+        terms = [
+            f"{part.name}: λ = {strength:.3g}." if strength else f"{part.name}: off."
+            for part, strength in zip(self.plan.parts, self.strengths(), strict=True)
+        ]
+        decay = max(group.get("weight_decay") or 0 for group in self.optimizer.param_groups)
+        own = [f"This is on top of the optimizer's weight_decay of {float(decay):g}."] if decay else []
+        return [*super().report(), " ".join(terms + own), *self._steering.report()]
 
     def factor(self) -> float:
         if self.lowering.summands() != self.plan.summands:
@@ -131,11 +144,14 @@ class Regularizer(PenaltyHook):
             self._steering.finish()
             self._watcher.finish()
 
+    def masks(self) -> dict[str, Tensor]:
+        return {} if self._run.masks is None else self._run.masks.masks()
+
     def state_dict(self) -> State:
         state = super().state_dict() | self._steering.state_dict()
         state["residuals"] = self.mode.residuals.state_dict()
         if self._run.masks is not None:
-            state["zeros"] = self._run.masks.stored_masks()
+            state["zeros"] = self.masks()
         return state | ({"held": reused} if (reused := self.mode.reused.state_dict()) else {})
 
     def _load(self, state: StoredState) -> None:
@@ -172,6 +188,12 @@ class Regularizer(PenaltyHook):
                 "A CUDA graph would replay this step's λ and gradient forever. Leave out schedule= and "
                 "every=, or run optimizer.step() outside the graph."
             )
+        if self._reads_all and torch._C._current_graph_task_id() != -1:
+            raise RuntimeError(
+                "This optimizer steps inside backward, where other weights have moved already and other "
+                f"gradients are missing, and {self.describe()} reads the whole model. Use a penalty on each "
+                "weight alone with a fixed strength, or one optimizer that steps after backward."
+            )
         self.mode.step = self.step
         self._steering.before_step(scaling.gradient_scale)
         self.plan.set_strengths(self.strengths())
@@ -192,6 +214,7 @@ class Regularizer(PenaltyHook):
     def before_update(self, scaling: Scaling) -> None:
         with self.unrounded():
             self.mode.before_update(scaling)
+        self._steering.before_update()
 
     def after_update(self, scaling: Scaling) -> None:
         with self.unrounded(), self._run.around_update():

@@ -20,7 +20,7 @@ class HookRun:
 
     def __init__(self, hook: PenaltyHook, mode: Mode) -> None:
         self._hook, self._mode = hook, mode
-        self.model, self.optimizer = hook.model, hook.optimizer
+        self.runner, self.optimizer = hook.runner, hook.optimizer
         self.is_decoupled = isinstance(mode, Decoupled)
         self.around_update: Callable[[], AbstractContextManager[None]] = nullcontext
         self.masks: Masks | None = None
@@ -33,8 +33,7 @@ class HookRun:
     def strength(self) -> float:
         return self._hook.penalty.strength
 
-    @property
-    def makes_zeros(self) -> bool:
+    def makes_zeros(self) -> list[bool]:
         return self._mode.makes_zeros
 
     @property
@@ -117,4 +116,4 @@ class _Following(Masks):
         self._owner = owner
 
     def begin_step(self, scaling: Scaling) -> bool:
-        return not self._owner.paused
+        return self._owner.is_acting

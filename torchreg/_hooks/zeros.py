@@ -17,7 +17,8 @@ from .hook import Hook, NoWeights
 def keep_zeros(model: Model, optimizer: Optimizer) -> Handle:
     """Keeps every parameter that is exactly zero now at zero, whatever momentum or weight decay do.
 
-    A vector that is zero throughout, such as a fresh bias, stays free. The handle's state has the masks.
+    A parameter that is zero throughout, such as a fresh bias or adapter, stays free. The handle's state has
+    the masks.
 
     Args:
         model: The module, or a tensor or an iterable of tensors.
@@ -50,8 +51,8 @@ class Masks(Hook):
         names = {id(p): name for name, p in parameters_by_name(self.model).items()}
         self._masks |= {names[id(p)]: (p, mask.contiguous()) for p, mask in masks if mask.any()}
 
-    def stored_masks(self) -> dict[str, Tensor]:
-        return {name: mask.clone() for name, (_, mask) in self._masks.items()}
+    def masks(self) -> dict[str, Tensor]:
+        return {name: mask for name, (_, mask) in self._masks.items()}
 
     def load_masks(self, stored: Mapping[str, Tensor]) -> None:
         parameters = parameters_by_name(self.model)
@@ -94,7 +95,7 @@ class _KeepZeros(Masks):
             p for name, p in self._weights.items() if id(p) not in self._stepped and name not in self._masks
         ]
         masks = ((p, whole(p.detach()) == 0) for p in new)
-        self.add((p, mask) for p, mask in masks if p.ndim > 1 or not mask.all())
+        self.add((p, mask) for p, mask in masks if not mask.all())
         self._stepped = stepped
 
     def describe(self) -> str:
@@ -105,7 +106,7 @@ class _KeepZeros(Masks):
 
     def state_dict(self) -> State:
         self._mask_newcomers()
-        return super().state_dict() | {"zeros": self.stored_masks()}
+        return super().state_dict() | {"zeros": self.masks()}
 
     def _load(self, state: StoredState) -> None:
         check_state("handle", state, FORMAT, ("zeros",))
@@ -114,4 +115,4 @@ class _KeepZeros(Masks):
 
     def begin_step(self, scaling: Scaling) -> bool:
         self._mask_newcomers()
-        return not self.paused
+        return self.is_acting

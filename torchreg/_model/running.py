@@ -3,17 +3,13 @@
 import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._tensors import is_sharded
-from .twin import twin_with
 from .wrappers import is_fully_sharded, unwrap
-
-_T = TypeVar("_T")
 
 
 def runnable(model: object, purpose: str) -> nn.Module:
@@ -49,14 +45,6 @@ def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
-
-
-def differentiable_twin(model: nn.Module, loss: _T) -> tuple[nn.Module, _T]:
-    stand_in, loss = twin_with(model, loss)
-    for layer in stand_in.modules():
-        if isinstance(layer, nn.RNNBase):  # cuDNN has their backward pass only in training mode
-            layer.training, layer.dropout = True, 0.0
-    return stand_in, loss
 
 
 def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:

@@ -11,15 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .wrappers import unwrap
-
-_T = TypeVar("_T")
 
 _PLAIN = frozenset([type(None), bool, int, float, str, bytes, torch.Size, torch.device, torch.dtype])
 _BUILT_IN = frozenset([dict, OrderedDict, list, set])  # a subclass's `copy` may forget its class
@@ -28,20 +26,14 @@ _MOST_ITEMS = 1024  # a longer container is data, such as a vocabulary, and is n
 
 def twin(model: nn.Module, *, training: bool = False) -> nn.Module:
     """In eval mode, or with `training` in the modes that the model has."""
-    return twin_with(model, None, training=training)[0]
-
-
-def twin_with(model: nn.Module, companion: _T, *, training: bool = False) -> tuple[nn.Module, _T]:
-    """Also a version of `companion`, such as a loss function, that refers to the twin."""
-    copier = _Copier()
-    stand_in, companion = copier.module(model), copier.rebound(companion)
+    stand_in = _Copier().module(model)
     if not training:
         try:
             with _NoTensorOperations():
                 stand_in.eval()
         except _TensorOperation:
             _evaluate_on_copies(stand_in)
-    return stand_in, companion
+    return stand_in
 
 
 def has_own_modes(model: nn.Module) -> bool:

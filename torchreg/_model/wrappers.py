@@ -49,6 +49,15 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def as_it_runs(model: nn.Module) -> nn.Module:
+    """The module inside what replicates it, and still compiled."""
+    compiled = model._modules.get("_orig_mod")
+    if compiled is not None and unwrap(compiled) is compiled:
+        return model
+    inner = model.module if isinstance(model, _REPLICATORS) else compiled
+    return unwrap(model) if inner is None else as_it_runs(inner)
+
+
 def module_at(module: nn.Module, path: str) -> Any:
     """By a path without the parts that wrappers add."""
     for name in filter(None, path.split(".")):

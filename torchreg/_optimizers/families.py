@@ -4,7 +4,7 @@ import inspect
 import re
 import warnings
 
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from .._kernels.device import host_scalar
 from .._tensors import Scalar
@@ -34,6 +34,12 @@ def decay_rate(optimizer: Optimizer, group: Group) -> Scalar:
     if ("d" in group or "d0" in group) and _estimates_its_rate(optimizer):
         return lr * group.get("d", group.get("d0")) / (group.get("g0_norm") or 1)
     return lr
+
+
+def takes_decoupled_decay(optimizer: Optimizer) -> bool:
+    """Whether that mode is known to be right."""
+    has_rates = all(group.get("lr") is not None for group in optimizer.param_groups)
+    return has_rates and _is_known(updater(optimizer)) and not isinstance(updater(optimizer), LBFGS)
 
 
 def warn_of_assumptions(stack: Stack, assumption: str | None) -> None:

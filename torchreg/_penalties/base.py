@@ -8,9 +8,11 @@ from functools import partial
 from numbers import Real
 from typing import ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
 from .._checks import check_number
+from .._model.exemptions import warn_of_exemptions
 from .._model.selection import Catalogue, Patterns, Selector, as_patterns
 from .._model.sites import Site, Sites, Weight
 from .._model.slots import Slot
@@ -184,7 +186,13 @@ class WeightPenalty(Penalty):
     def _sites(self, model: Resolved, catalogue: Catalogue, strength: float = 1.0) -> list[Site]:
         if type(self).select is not Penalty.select:
             return [Site(*weight, strength) for weight in self.select(model)]
-        return [slot.site(strength) for slot in self._selector.slots(catalogue) if slot.trainable]
+        return [slot.site(strength) for slot in self._slots(model, catalogue) if slot.trainable]
+
+    def _slots(self, model: Resolved, catalogue: Catalogue) -> list[Slot]:
+        slots = super()._slots(model, catalogue)
+        if self._selector.include is None and not torch.compiler.is_compiling():
+            warn_of_exemptions(self, model, slots)
+        return slots
 
     def _lower(self, use: Use) -> Term:
         is_plain_sum = type(self).omega is WeightPenalty.omega and type(self).forward is Penalty.forward

@@ -98,6 +98,7 @@ class SpectralNorm(WeightPenalty):
             add_gradient=spectra.add_gradient,
             projections={"layer": spectra.project},
             norm=Norm(2 if self.squared else 1),
+            precision=5e-3,
             every=self.every,
             compiles=False,
         )

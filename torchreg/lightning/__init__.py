@@ -7,12 +7,16 @@ from torch.optim import Optimizer
 from .._callbacks import FORMAT, Constraining, Core, Regularizing
 from .._checks import State, check_state
 from .._model.wrappers import refuse_sharding
+from . import _features
 from ._host import LightningHost
 
 __all__ = ["Constrain", "Regularize"]
 
 
 class _Adapter(Core, Callback):
+    _was_loaded = False
+    _stepped = 0  # how many parameters the optimizers had at the last try
+
     @property
     def state_key(self) -> str:
         # Until `setup` has numbered the unnamed instances, the Trainer only needs their keys to differ.
@@ -24,19 +28,38 @@ class _Adapter(Core, Callback):
                 "DeepSpeed" if isinstance(trainer.strategy, DeepSpeedStrategy) else "FSDP1 (FSDPStrategy)"
             )
         self._find_label(trainer.callbacks)  # type: ignore[attr-defined]
+        if stage == "fit":
+            _features.warn_of_finders(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saved = self._states() if trainer.global_step > 0 else {}
-        self._attach_all(pl_module, trainer.optimizers, LightningHost(pl_module), saved)
+        if trainer.global_step > 0 and trainer.ckpt_path and not self._was_loaded:
+            self._warn_of_lost_state(trainer.global_step)
+        self._start(trainer, pl_module, saved)
+        _features.check(trainer, self._hooks().values())
+
+    def _start(self, trainer: Trainer, module: LightningModule, saved: State) -> None:
+        self._stepped, self._has_masked_averages = _stepped(trainer), False
+        self._attach_all(trainer.optimizers, LightningHost(module), saved)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
     ) -> None:
-        if trainer.optimizers != self._optimizers:
-            self._attach_all(pl_module, trainer.optimizers, LightningHost(pl_module), self._states())
+        if trainer.optimizers != self._optimizers or (
+            self._is_waiting and _stepped(trainer) != self._stepped
+        ):
+            self._start(trainer, pl_module, self._states())
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
+        if not self._has_masked_averages and (masks := self._masks()):
+            _features.mask_averages(trainer, masks)
+            self._has_masked_averages = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._remove_all()
+        _features.warn_of_averaged_zeros(trainer, self._hooks().values())
+        self._finish(prints=trainer.is_global_zero)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._remove_all()
@@ -45,14 +68,13 @@ class _Adapter(Core, Callback):
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         """Logs here, where the weights are the ones that the batch's loss saw."""
-        for index, handle in self._handles.items():
+        for index, hook in self._hooks().items():
             if self._optimizers[index] is not optimizer:
                 continue
-            if pl_module.automatic_optimization:
-                # Lightning steps the optimizer even for a batch that training_step has skipped.
-                handle.paused = all(
-                    p.grad is None for group in optimizer.param_groups for p in group["params"]
-                )
+            # Lightning steps the optimizer even for a batch that training_step has skipped.
+            hook.skips_batch = pl_module.automatic_optimization and all(
+                p.grad is None for group in optimizer.param_groups for p in group["params"]
+            )
             if trainer._logger_connector.should_update_logs:
                 pl_module.log_dict(self._metrics(index), on_step=True, on_epoch=False, batch_size=1)
 
@@ -62,21 +84,26 @@ class _Adapter(Core, Callback):
     def load_state_dict(self, state_dict: State) -> None:
         check_state("callback", state_dict, FORMAT, ("handles",))
         self._remove_all()
-        self._handles, self._optimizers, self._saved = {}, [], state_dict["handles"]
+        self._optimizers, self._saved, self._was_loaded = [], state_dict["handles"], True
+
+
+def _stepped(trainer: Trainer) -> int:
+    return sum(len(group["params"]) for optimizer in trainer.optimizers for group in optimizer.param_groups)
 
 
 class Regularize(Regularizing, _Adapter):
     """`torchreg.attach` as a callback. It logs each term's value and λ, and the sparsity, on logging steps.
 
     Args:
-        penalty: What to add to the loss.
+        penalty: What to add to the loss. Without one, this is `torchreg.regularize`, which chooses.
         mode: "gradient", "decoupled" or "proximal", as in `attach`.
         schedule: Multiplies the strength. Each optimizer gets its own copy of a controller. `Auto()` takes
-            the first validation loader and the loss of `training_step`.
+            the first validation loader, and the loss of `validation_step` or else `training_step`.
         precondition: As in `attach`.
         compile: As in `attach`.
         optimizer_index: The one optimizer to act on. By default, all that hold a selected weight.
         name: The prefix of the logged values and the key in checkpoints; "penalty" by default.
+        verbose: Prints `handle.report()` when training ends.
 
     Raises:
         ValueError: When training starts: as in `attach`, or the strategy is FSDP1 or DeepSpeed.
@@ -93,6 +120,7 @@ class Constrain(Constraining, _Adapter):
         equal: As in `constrain`.
         optimizer_index: The one optimizer to act on. By default, all that hold a selected weight.
         name: The prefix of the logged values and the key in checkpoints; "constraint" by default.
+        verbose: Prints `handle.report()` when training ends.
 
     Raises:
         ValueError: When training starts: as in `constrain`, or the strategy is FSDP1 or DeepSpeed.

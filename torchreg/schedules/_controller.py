@@ -100,7 +100,7 @@ class ByController(Steering):
         context = Context(
             step=run.step,
             strength=run.strength,
-            makes_zeros=run.makes_zeros,
+            makes_zeros=any(run.makes_zeros()),
             omega=run.omega,
             sparsity=run.sparsity,
             _run=run,

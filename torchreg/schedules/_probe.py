@@ -6,109 +6,103 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._tensors import Scalar, full_precision, widen
+from .._optimizers.families import decay_rate
+from .._tensors import Scalar, full_precision, whole, widen
+from ._overfitting import Sample
 from ._search import Reading
 from ._steering import Run
 
 _SAMPLE = 4096  # entries of each weight from which the size of an update is estimated
+_ROUNDING = 1e-3  # of ‖∇Ω‖²; a smaller part across the weights is none
+_TINY = 1e-300
+_VALIDATION, _TRAINING, _OMEGA, _WEIGHTS = range(4)
 
 
 class Probe:
     """Begins before the optimizer's update and ends after it."""
 
     def __init__(
-        self,
-        training: Run,
-        loss: Tensor,
-        gradients: dict[int, Tensor | None],
-        scales: tuple[Scalar, Scalar],
+        self, run: Run, loss: Tensor, gradients: dict[Tensor, Tensor | None], scales: tuple[Scalar, Scalar]
     ) -> None:
-        """`gradients` are the validation loss's by parameter id. `scales` are on those and on training's."""
-        self._training, self._loss, self._scales = training, loss, scales
-        self._groups = {id(p): group for group in training.optimizer.param_groups for p in group["params"]}
-        self._moved: list[list[Tensor]] = [[] for _ in training.given_strengths()]
+        """`gradients` are the validation loss's. `scales` are the factors on those and on training's."""
+        self._run, self._step, self._loss, self._scales = run, run.step, loss, scales
+        self._groups = {p: group for group in run.optimizer.param_groups for p in group["params"]}
+        self._moved: list[list[Tensor]] = [[] for _ in run.given_strengths()]
         self._grams = [self._gram(term, gradients) for term in range(len(self._moved))]
-        self._before = (
-            {id(p): _sample(p).clone() for p in training.penalised()} if training.is_decoupled else {}
-        )
+        self._before: dict[Tensor, Tensor] = {}
 
-    def _gram(self, term: int, validation: dict[int, Tensor | None]) -> Tensor:
+    def _gram(self, term: int, validation: dict[Tensor, Tensor | None]) -> Tensor:
         """The inner products of the validation gradient, the training gradient, ∇Ω and the weights."""
-        total = torch.zeros(4, 4, dtype=torch.float32, device=self._loss.device)
-        for parameters, omega_gradients in self._training.omega_gradients(term):
-            self._moved[term] += parameters
-            columns = (
-                [validation[id(p)] for p in parameters],
-                list(map(self._descent, parameters)),
-                omega_gradients,
-                parameters,
-            )
-            rows = torch.stack([_joined(column, parameters) for column in columns])
+        total = torch.zeros(4, 4, dtype=torch.float64, device=self._loss.device)
+        for weights, omega_gradients in self._run.omega_gradients(term):
+            self._moved[term] += weights
+            columns = [validation[p] for p in weights], map(self._descent, weights), omega_gradients, weights
+            parts = [_flat(part, p) for column in columns for part, p in zip(column, weights, strict=True)]
+            rows = torch.cat(parts).view(4, -1)
             with full_precision(rows.device):
-                total = total + (rows @ rows.mH).real.to(total.device)
+                total += (rows @ rows.mH).real.to(total.device)
         return total
 
-    def _descent(self, parameter: Tensor) -> Tensor | None:
-        gradient = parameter.grad
-        return -gradient if gradient is not None and self._groups[id(parameter)].get("maximize") else gradient
+    def _descent(self, weight: Tensor) -> Tensor | None:
+        gradient = weight.grad
+        return -gradient if gradient is not None and self._groups[weight].get("maximize") else gradient
 
-    def _update_norm(self, parameters: Sequence[Tensor]) -> Tensor:
-        """‖update‖/lr."""
-        total = self._loss.new_zeros((), dtype=torch.float32)
-        if not (self._training.is_decoupled and parameters):
-            return total
-        before = [self._before[id(p)] for p in parameters]
-        rates = [float(self._groups[id(p)]["lr"]) for p in parameters]
-        changes = torch._foreach_sub(list(map(_sample, parameters)), before)
-        factors = [
-            math.sqrt(_stride(p)) / rate if rate else 0.0 for p, rate in zip(parameters, rates, strict=True)
-        ]
-        norms = torch._foreach_mul(torch._foreach_norm(changes), factors)
-        return torch.stack([norm.to(total.device) for norm in norms]).norm()
+    def before_update(self) -> None:
+        """A decoupled penalty has acted, so what moves the weights from here on is the optimizer."""
+        if self._run.is_decoupled:
+            self._before = {p: _sample(p).clone() for weights in self._moved for p in weights}
 
-    def finish(self, starts_round: bool) -> tuple[float, bool, list[Reading]]:
-        """The loss, whether its batch starts a round, and a reading per term, all equal on every rank."""
-        updates = torch.stack([self._update_norm(parameters) for parameters in self._moved]).tolist()
-        figures = [self._loss.item(), float(starts_round)]
-        for gram, update in zip(torch.stack(self._grams).tolist(), updates, strict=True):
-            figures += self._reading(gram, update)
-        loss, starts, *rest = self._mean_over_ranks(figures)
-        size = len(Reading._fields)
-        return loss, starts > 0, [Reading(*rest[at : at + size]) for at in range(0, len(rest), size)]
+    def _update_squares(self) -> dict[Tensor, float]:
+        """‖update‖²/lr² of each weight."""
+        if not self._before:
+            return {}
+        changes = torch._foreach_sub(list(map(_sample, self._before)), list(self._before.values()))
+        norms = torch.stack([norm.to(self._loss.device) for norm in torch._foreach_norm(changes)]).tolist()
+        rates = [float(decay_rate(self._run.optimizer, self._groups[p])) or math.inf for p in self._before]
+        triples = zip(self._before, norms, rates, strict=True)
+        return {p: _stride(p) * (norm / rate) ** 2 for p, norm, rate in triples}
 
-    def _reading(self, gram: list[list[float]], update_norm: float) -> Reading:
-        validation, training, omega, weights = range(4)
-        scales = [*map(float, self._scales), 1.0, 1.0]
-        norms = [math.sqrt(gram[row][row]) / scales[row] for row in range(4)]
+    def finish(self, *counts: float) -> tuple[Sample, list[Reading], list[float]]:
+        """The counts come back as their sums over the ranks, each of which gets the same figures."""
+        scales = torch.tensor([*map(float, self._scales), 1.0, 1.0], dtype=torch.float64)
+        grams = torch.stack(self._grams).cpu() / scales / scales[:, None]
+        squares = self._update_squares()
+        updates = [sum(squares.get(p, 0.0) for p in weights) for weights in self._moved]
+        figures = torch.cat([grams.flatten(), grams.new_tensor([*updates, self._loss.item(), *counts])])
+        figures, ranks = self._mean_over_ranks(figures)
+        grams, rest = figures[: grams.numel()].view_as(grams), figures[grams.numel() :].tolist()
+        updates, (loss, *means) = rest[: len(updates)], rest[len(updates) :]
+        total = grams.sum(0).tolist()
+        gap = math.log(total[_VALIDATION][_VALIDATION] + _TINY) - math.log(
+            total[_TRAINING][_TRAINING] + _TINY
+        )
+        sample = Sample(self._step, loss, gap, total[_VALIDATION][_WEIGHTS] - total[_TRAINING][_WEIGHTS])
+        readings = [self._reading(*own, total) for own in zip(grams.tolist(), updates, strict=True)]
+        return sample, readings, [ranks * mean for mean in means]
 
-        def slope(row: int, along: int) -> float:
-            return gram[row][along] / (scales[row] * scales[along]) / (norms[along] or 1)
-
+    def _reading(self, gram: Sequence[list[float]], update: float, total: Sequence[list[float]]) -> Reading:
+        along = gram[_OMEGA][_WEIGHTS] / (gram[_WEIGHTS][_WEIGHTS] + _TINY)
+        across = gram[_OMEGA][_OMEGA] - along * gram[_OMEGA][_WEIGHTS]
+        shape = gram[_VALIDATION][_OMEGA] - along * gram[_VALIDATION][_WEIGHTS]
+        size = total[_VALIDATION][_VALIDATION]
         return Reading(
-            validation_slope=slope(validation, omega),
-            training_slope=slope(training, omega),
-            validation_norm=norms[validation],
-            training_norm=norms[training],
-            omega_norm=norms[omega],
-            pace=update_norm if self._training.is_decoupled else norms[training],
-            scale_slope=slope(validation, weights),
-            alignment=slope(omega, weights) / (norms[omega] or 1),
-            agreement=slope(validation, training) / (norms[validation] or 1),
+            total[_VALIDATION][_WEIGHTS] / math.sqrt(size * total[_WEIGHTS][_WEIGHTS] + _TINY),
+            shape / math.sqrt(size * across + _TINY) if across > _ROUNDING * gram[_OMEGA][_OMEGA] else 0.0,
+            math.sqrt(gram[_OMEGA][_OMEGA]),
+            math.sqrt(update if self._run.is_decoupled else gram[_TRAINING][_TRAINING]),
         )
 
-    def _mean_over_ranks(self, figures: list[float]) -> list[float]:
+    def _mean_over_ranks(self, figures: Tensor) -> tuple[Tensor, int]:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return figures
-        group = self._training.replicas
-        total = torch.tensor(figures, dtype=torch.float64, device=self._loss.device)
-        torch.distributed.all_reduce(total, group=group)
-        return (total / torch.distributed.get_world_size(group)).tolist()
+            return figures, 1
+        total, ranks = figures.to(self._loss.device), torch.distributed.get_world_size(self._run.replicas)
+        torch.distributed.all_reduce(total, group=self._run.replicas)
+        return total.cpu() / ranks, ranks
 
 
-def _joined(gradients: Sequence[Tensor | None], parameters: Sequence[Tensor]) -> Tensor:
-    pairs = zip(gradients, parameters, strict=True)
-    dense = [torch.zeros_like(p) if g is None else g.to_dense() if g.is_sparse else g for g, p in pairs]
-    return torch.cat([widen(gradient).flatten() for gradient in dense])
+def _flat(part: Tensor | None, weight: Tensor) -> Tensor:
+    part = whole(torch.zeros_like(weight) if part is None else part)
+    return widen(part.to_dense() if part.is_sparse else part).flatten()
 
 
 def _stride(weight: Tensor) -> int:
@@ -116,4 +110,4 @@ def _stride(weight: Tensor) -> int:
 
 
 def _sample(weight: Tensor) -> Tensor:
-    return widen(weight.detach().flatten()[:: _stride(weight)])
+    return widen(whole(weight.detach()).flatten()[:: _stride(weight)])

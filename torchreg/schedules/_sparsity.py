@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .._checks import check_number
 from .._terms.term import Groups
-from ._controller import Context
+from ._controller import ByController, Context
 from ._feedback import Feedback
-from ._steering import Run
+from ._steering import Run, Steering
 
 
 class TargetSparsity(Feedback):
@@ -74,8 +74,19 @@ class TargetSparsity(Feedback):
         density = max(1 - context.sparsity(), (1 - self.fraction) / 10)
         return self._steer(math.log(density / (1 - self.fraction))) * self._FIRST_STRENGTH / context.strength
 
+    def _steering(self, run: Run) -> Steering:
+        return _Holding(run, self) if self.hold else super()._steering(run)
+
     def __repr__(self) -> str:
         return f"TargetSparsity({self.fraction:g}{', hold=True' * self.hold})"
+
+
+class _Holding(ByController):
+    """A term that makes no zeros has no part in the landing, and keeps its own strength."""
+
+    def strengths(self) -> list[float]:
+        pairs = zip(self.run.given_strengths().values(), self.run.makes_zeros(), strict=True)
+        return [strength * (self.factor() if makes_zeros else 1) for strength, makes_zeros in pairs]
 
 
 @contextmanager

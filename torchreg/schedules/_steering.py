@@ -17,7 +17,7 @@ from .._terms.term import Groups
 class Run(Protocol):
     """What a hook shows its steering."""
 
-    model: Resolved
+    runner: Resolved  # the model as it is called, which may be compiled
     optimizer: Optimizer
     is_decoupled: bool
 
@@ -28,8 +28,8 @@ class Run(Protocol):
     def strength(self) -> float:
         """The penalty's own."""
 
-    @property
-    def makes_zeros(self) -> bool: ...
+    def makes_zeros(self) -> list[bool]:
+        """For each term, whether its proximal step does."""
 
     @property
     def replicas(self) -> ProcessGroup | None:
@@ -90,6 +90,9 @@ class Steering:
     def before_step(self, gradient_scale: Scalar) -> None:
         """The data's gradients are ready, and no penalty has acted on them."""
 
+    def before_update(self) -> None:
+        """Only the optimizer's update, and any proximal step, are still to come."""
+
     def after_step(self, taken: Scalar) -> None:
         """`taken` is 0 if the optimizer has skipped the step."""
 
@@ -97,6 +100,9 @@ class Steering:
 
     def metrics(self) -> dict[str, float]:
         return {}
+
+    def report(self) -> list[str]:
+        return []
 
     def state_dict(self) -> State:
         return {"factor": self._factor, "controller": None}
