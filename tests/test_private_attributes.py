@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.nn.utils import prune
 
@@ -131,4 +132,31 @@ def test_trainers_prepare_data_under_these_names():
     import transformers
 
     assert trainer().fit_loop.epoch_loop.val_loop._data_source.name == "val_dataloader"
-    assert callable(Task._on_before_batch_transfer) and callable(transformers.Trainer._prepare_inputs)
+    assert (
+        callable(Task._on_before_batch_transfer)
+        and trainer().fit_loop.epoch_loop.val_loop._combined_loader is None
+    )
+    assert CombinedLoader([[1]], "max_size")._mode == "max_size"
+    for name in ("_prepare_inputs", "_get_num_items_in_batch", "_get_output_dir"):
+        assert callable(getattr(transformers.Trainer, name))
+    assert "self._trial = trial" in inspect.getsource(transformers.Trainer._hp_search_setup)
+
+
+def test_autograd_tells_whether_it_is_running():
+    seen, x = [torch._C._current_graph_task_id()], torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append(torch._C._current_graph_task_id()))
+    x.backward()
+    assert seen[0] == -1 != seen[1]
+
+
+def test_lightning_s_callbacks_keep_their_parts_under_these_names():
+    from lightning.pytorch import callbacks
+
+    assert (
+        callbacks.WeightAveraging()._average_model
+        is callbacks.StochasticWeightAveraging(0.1)._average_model
+        is None
+    )
+    assert callbacks.ModelPruning(
+        "l1_unstructured", [pair := (nn.Linear(1, 1), "weight")]
+    )._parameters_to_prune == [pair]

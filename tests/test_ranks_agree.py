@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import torchreg
 from tests.auto.ridge import attached, batches, data, loss, network
 from tests.hooks.ranks import on_two_ranks, start, whole, wrap
-from tests.support import assert_values, mlp, train
+from tests.support import assert_values, data_loss, mlp, train
 from torchreg import L2, attach
 
 
@@ -50,11 +50,13 @@ def keep_some_zeros(model, optimizer):
     return torchreg.keep_zeros(model, optimizer)
 
 
-def refusal():
-    model = wrap("fsdp", start())
-    with pytest.raises(ValueError) as caught:
-        attached(model, optim.SGD(model.parameters()))
-    return str(caught.value)
+def probes(engine):
+    """Both ranks read the same batches, so sharding must change nothing."""
+    model = wrap(engine, start())
+    handle = torchreg.regularize(model, optimizer := optim.Adam(model.parameters(), 0.01), [7, 8], data_loss)
+    train(model, optimizer, 9)
+    state = handle.state_dict()["controller"]
+    return state["history"], state["terms"], [whole(p) for p in model.parameters()]
 
 
 def partial_gradient(mode):
@@ -109,7 +111,7 @@ def work(rank):
         ),
         "early": attached_before_ddp(rank),
         "zeros": replicas(rank, keep_some_zeros),
-        "refusal": refusal(),
+        "sharded probes": probes("fsdp"),
         "partial": [partial_gradient(mode) for mode in ("gradient", "decoupled")],
         "tensor parallel": tensor_parallel(True),
         "post-local": post_local_sgd(),
@@ -129,7 +131,7 @@ def test_on_two_ranks(ranks):
         assert first[name][1] > 0
     assert_close(first["zeros"], second["zeros"], atol=0, rtol=0)
     assert (first["zeros"][0][0] == 0).sum() == 24 * 5
-    assert "disturb its sharding. Use DDP" in first["refusal"]
+    assert_close(first["sharded probes"], probes(None), atol=1e-6, rtol=1e-6)
     assert_values(torch.stack(first["partial"] + second["partial"]), 0.9)
     assert_close(first["tensor parallel"], tensor_parallel(False))
     assert_values(first["post-local"], 0.95)

@@ -1,3 +1,6 @@
+import re
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -130,3 +133,15 @@ def test_a_computed_weight_is_penalised_as_the_layer_uses_it(rewrite):
     assert names(layer) == ["weight"]
     assert all(torch.equal(before[name], buffer) for name, buffer in layer.named_buffers())
     assert value.item() == pytest.approx(layer.eval()(torch.eye(4)).abs().sum().item(), rel=1e-5)
+
+
+def test_a_parameter_that_its_authors_exempt_is_named():
+    import timm
+
+    vit = timm.models.VisionTransformer(img_size=8, patch_size=8, embed_dim=4, depth=1, num_heads=1)
+    (model := nn.ModuleDict({"vit": vit, "scan": nn.Linear(2, 2)}))["scan"].weight._no_weight_decay = True
+    exempt = ["vit.cls_token", "vit.pos_embed", "scan.weight"]
+    with pytest.warns(UserWarning, match=re.escape(f"exclude={exempt}")):
+        torchreg.L2()(model)
+    with warnings.catch_warnings(action="error"):
+        torchreg.L2(exclude=exempt)(model), torchreg.L2(include="vit.*")(model)

@@ -1,5 +1,6 @@
 """With the real Trainer, on a tiny GPT-2."""
 
+import math
 import subprocess
 import sys
 
@@ -57,3 +58,34 @@ def test_importing_torchreg_imports_no_framework():
         "import sys, torchreg; assert not {'transformers', 'peft', 'lightning', 'pandas'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_with_no_penalty_it_chooses_and_reports(tmp_path, capsys):
+    trainer(tmp_path, Regularize(), save_strategy="no").train()
+    printed = capsys.readouterr().out
+    assert "L2 (decoupled) with Auto: 8 steps" in printed and "too short to tell" in printed
+
+
+def test_probes_stay_out_of_a_subclass_s_metrics(tmp_path):
+    class Recording(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.metrics["train" if model.training else "eval"].append(1)
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    fitter = trainer(tmp_path, Regularize(), kind=Recording, save_strategy="no")
+    fitter.metrics = {"train": [], "eval": []}
+    fitter.train()
+    assert fitter.metrics == {"train": [1] * 16, "eval": []}
+
+
+def test_a_loss_function_gets_the_number_of_items(tmp_path):
+    def summed(outputs, labels, num_items_in_batch):
+        logits = outputs.logits[:, :-1].transpose(1, 2)
+        return torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum") / num_items_in_batch
+
+    fitter = trainer(tmp_path, callback := Regularize(), save_strategy="no")
+    fitter.compute_loss_func = summed
+    fitter.train()
+    assert callback.handles[0].state_dict()["controller"]["history"][0][1] == pytest.approx(
+        math.log(30) * 7 / 8, rel=0.15
+    )

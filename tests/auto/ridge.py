@@ -44,6 +44,10 @@ def attached(model, optimizer, penalty=None, mode="gradient", validation=None, *
     return torchreg.attach(penalty or torchreg.L2(), model, optimizer, mode=mode, schedule=auto)
 
 
+def regularized(model, optimizer):
+    return torchreg.regularize(model, optimizer, batches(VAL, 32), loss)
+
+
 def fit(model, optimizer, steps):
     device = next(model.parameters()).device
     for step in range(steps) if isinstance(steps, int) else steps:

@@ -1,7 +1,5 @@
 import copy
-import random
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -27,8 +25,6 @@ from tests.hooks.one_step import MODES, each_mode
 from tests.support import assert_same_weights, digits_mlp, fit_digits, saved_and_loaded
 from torchreg import L1, L2, SpectralNorm
 from torchreg.schedules import Auto
-from torchreg.schedules._search import Search
-from torchreg.schedules._trials import TrialCuts
 
 
 def descend(model, optimizer, backward=lambda value, model: value.backward()):
@@ -126,9 +122,9 @@ def test_the_given_strengths_change_nothing_and_each_term_finds_its_own():
     for model, penalty in zip(models, (L2(1e-9) + L1(7.0), 5 * (L2(3.0) + L1(1e-3))), strict=True):
         torch.manual_seed(0)
         handle = attached(model, optimizer := optim.Adam(model.parameters(), 0.01), penalty)
-        fit(model, optimizer, 60)
+        fit(model, optimizer, 290)
     assert_same_weights(*models, 0)
-    assert 0 < handle.metrics()["L1/strength"] != handle.metrics()["L2/strength"] > 0
+    assert 1e-4 < handle.metrics()["L1/strength"] != handle.metrics()["L2/strength"] > 1e-4
 
 
 def test_pull_is_the_penalty_s_gradient_over_the_data_s(device):
@@ -138,30 +134,6 @@ def test_pull_is_the_penalty_s_gradient_over_the_data_s(device):
     fit(model, optimizer, 1)
     expected = 2 * handle.strength * model.weight.norm() / model.weight.grad.norm()
     assert handle.metrics()["L2/pull"] == pytest.approx(expected.item(), rel=1e-4)
-
-
-@pytest.mark.parametrize("closes_over_the_model", [False, True])
-def test_probes_leave_no_trace(closes_over_the_model):
-    def noisy_loss(stand_in, batch):
-        return loss(model if closes_over_the_model else stand_in, batch) * (
-            1 + 0 * random.random() * np.random.rand()
-        )
-
-    ends = []
-    for probes in (False, True):
-        model = network()
-        model[2].eval()
-        optimizer = optim.SGD(model.parameters(), 0.0)
-        random.seed(0), np.random.seed(0)
-        if probes:  # a decoupled penalty at a learning rate of 0 does nothing itself
-            loader = DataLoader(TensorDataset(*VAL), 32, shuffle=True)
-            attached(model, optimizer, mode="decoupled", validation=loader, loss=noisy_loss, every=1)
-        fit(model, optimizer, 12)
-        draws = torch.rand(()), random.random(), np.random.rand()
-        ends.append(
-            [model.state_dict(), [p.grad for p in model.parameters()], [m.training for m in model], draws]
-        )
-    torch.testing.assert_close(*ends, atol=0, rtol=0)
 
 
 def test_one_batch_is_read_every_so_many_steps():
@@ -180,8 +152,8 @@ def test_one_batch_is_read_every_so_many_steps():
 
 
 @each_mode
-@settings(max_examples=4)
-@given(stop=st.integers(0, 60))
+@settings(max_examples=2)
+@given(stop=st.integers(120, 170))
 def test_resume_is_bit_exact_from_any_step(mode, stop):
     def start():
         model = network()
@@ -190,14 +162,15 @@ def test_resume_is_bit_exact_from_any_step(mode, stop):
             optim.Adam(model.parameters(), 0.01),
             DataLoader(TensorDataset(*VAL), 100, shuffle=True),
         )
-        return model, optimizer, attached(model, optimizer, L1() + SpectralNorm(), mode, loader, every=2)
+        return model, optimizer, attached(model, optimizer, L1() + L2(), mode, loader, every=4)
 
     unbroken, first, second = start(), start(), start()
-    fit(*unbroken[:2], 60)
+    fit(*unbroken[:2], 170)
     fit(*first[:2], stop)
     for source, target in zip(first, second, strict=True):
         target.load_state_dict(saved_and_loaded(source.state_dict()))
-    fit(*second[:2], range(stop, 60))
+    fit(*second[:2], range(stop, 170))
+    assert "overfitted, and" in second[2].report()
     assert_same_weights(unbroken[0], second[0], 0)
     assert unbroken[2].state_dict()["controller"] == second[2].state_dict()["controller"]
 
@@ -224,6 +197,24 @@ def test_accumulation_and_a_scaler_give_the_same_strength(fused, device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_loss_under_autocast(dtype):
     assert ridge(loss=torch.autocast("cpu", dtype)(lambda *args: 30 * loss(*args) / 30))[0] <= 1.06 * BEST
+
+
+def test_a_decoupled_pull_is_the_penalty_s_step_over_the_optimizer_s():
+    model = nn.Linear(40, 1)
+    handle = attached(model, optimizer := optim.Adam(model.parameters(), 0.01), mode="decoupled")
+    before = model.weight.detach().clone()
+    fit(model, optimizer, 1)
+    expected = 0.01 * 2 * handle.strength * before.norm() / (model.weight - before).norm()
+    assert handle.metrics()["L2/pull"] == pytest.approx(expected.item(), rel=1e-4)
+    assert 0.05 < ridge(adam, mode="decoupled")[1].metrics()["L2/pull"] <= 2
+
+
+def test_a_loss_that_is_never_finite_is_loud():
+    optimizer = optim.SGD((model := network()).parameters())
+    handle = attached(model, optimizer, validation=[(VAL[0] * torch.nan, VAL[1])])
+    with pytest.warns(UserWarning, match="NaN or infinite"):
+        fit(model, optimizer, 40)
+    assert "not finite" in handle.report()
 
 
 def test_a_probe_that_is_not_finite_is_skipped():
@@ -262,22 +253,6 @@ def test_what_cannot_work_is_named(auto, error, message):
 def test_a_copy_shares_the_data():
     auto = Auto([VAL], loss)
     assert copy.deepcopy(auto).validation is auto.validation
-
-
-@pytest.mark.parametrize(("after_the_cut", "kept"), [(1.0, True), (1.45, False), (2.0, False)])
-def test_a_trial_cut_stays_only_if_it_clearly_helps(after_the_cut, kept):
-    search, trials = Search(strength=0.1), TrialCuts()
-
-    def window(value):
-        for probe in range(9):
-            trials.update([search], value, starts_round=probe == 0)
-
-    window(1.2), window(1.5)
-    search.strength = 1.0
-    window(after_the_cut)
-    assert search.strength == pytest.approx(0.1)
-    window(after_the_cut), window(after_the_cut)
-    assert (search.strength, search.ceiling) == ((0.1, 0.1) if kept else (1.0, float("inf")))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 import pytest
+import pytorch_lightning
 import torch
 import torchmetrics
 from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.auto.ridge import TRAIN, VAL, attached, loss, network
+from tests.auto.ridge import TRAIN, VAL, attached, loss, network, regularized
 from tests.lightning_support import trainer
 from tests.support import assert_same_weights
 from torchreg import L2
@@ -103,7 +105,7 @@ class Manual(Task):
 
 
 def test_manual_optimisation_asks_for_a_loss():
-    with pytest.raises(ValueError, match=r"Auto\(loss="):
+    with pytest.raises(ValueError, match=r"validation_step.*Auto\(loss="):
         trainer(auto()).fit(Manual(), TRAINING, VALIDATION)
     trainer(callback := auto(loss=lambda module, batch: loss(module.net, batch))).fit(
         Manual(), TRAINING, VALIDATION
@@ -114,3 +116,77 @@ def test_manual_optimisation_asks_for_a_loss():
 def test_missing_validation_data_is_named():
     with pytest.raises(ValueError, match="Auto needs validation data"):
         trainer(auto()).fit(Task(), TRAINING)
+
+
+def test_with_no_penalty_it_is_regularize_and_reports(capsys):
+    (task := Task()).net[2].p = 0.0
+    loader = DataLoader(TensorDataset(*VAL), 32)
+    trainer(callback := Regularize(), max_steps=200).fit(task, TRAINING, loader)
+    (model := network())[2].p = 0.0
+    handle = regularized(model, optimizer := torch.optim.Adam(model.parameters(), 0.01))
+    for batch in list(TRAINING) * 100:
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
+    assert_same_weights(task, model, 0)
+    assert handle.report() == callback.handles[0].report() and handle.report() in capsys.readouterr().out
+    with pytest.raises(ValueError, match="chooses the mode"):
+        Regularize(mode="proximal")
+
+
+class Validating(Task):
+    def training_step(self, batch, index):
+        SEEN.append(("training", len(batch[0])))
+        return super().training_step(batch, index)
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", value := loss(self.net, batch["b"] if isinstance(batch, dict) else batch))
+        if torch.is_grad_enabled():
+            SEEN.append(("probe", len(batch["b"][0] if isinstance(batch, dict) else batch[0])))
+        return value
+
+
+SEEN = []
+
+
+def probed(task, *data, **options):
+    SEEN.clear()
+    trainer(auto(every=1), **options).fit(task, *data)
+    assert {size for kind, size in SEEN if kind == "training"} == {24}  # where mixup would be
+    return {size for kind, size in SEEN if kind == "probe"}
+
+
+def test_probes_use_the_loss_of_validation_step():
+    assert probed(Validating(), TRAINING, VALIDATION) == {100, 56}
+
+
+def test_a_combined_loader_is_read_as_the_trainer_reads_it():
+    both = CombinedLoader({"a": TRAINING, "b": VALIDATION}, "max_size_cycle")
+    assert probed(Validating(), TRAINING, both) == {100, 56}
+
+
+def test_reloaded_loaders_are_followed():
+    class Reloading(Validating):
+        def val_dataloader(self):
+            return DataLoader(TensorDataset(*VAL), 8 + self.current_epoch)
+
+    assert probed(Reloading(), TRAINING, reload_dataloaders_every_n_epochs=1) >= {8, 9}
+
+
+def test_probes_of_a_module_on_pytorch_lightning_are_not_logged():
+    class Old(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = network()
+
+        def training_step(self, batch, index):
+            self.log("size", float(len(batch[0])), on_epoch=True, on_step=False)
+            return loss(self.net, batch)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    fitter = pytorch_lightning.Trainer(callbacks=[auto(every=1)], max_epochs=1, accelerator="cpu", **quiet)
+    fitter.fit(Old(), TRAINING, VALIDATION)
+    assert fitter.callback_metrics["size"] == 24

@@ -81,3 +81,20 @@ def test_no_projection_points_to_budget(penalty, per):
     model = mlp()
     with pytest.raises(ValueError, match=r"no projection.*Budget"):
         constrain(penalty, model, optim.SGD(model.parameters()), bound=1, per=per)
+
+
+@pytest.mark.parametrize("penalty", [torchreg.SpectralNorm, torchreg.L1, torchreg.L2, torchreg.GroupLasso])
+@pytest.mark.parametrize("equal", [False, True])
+def test_constraining_again_changes_no_bit(penalty, equal):
+    model = torch.nn.Sequential(torch.nn.Conv2d(4, 24, 3), torch.nn.Linear(40, 40))
+    options, optimizer = (
+        {"bound": 0.3, "per": "layer", "equal": equal},
+        torch.optim.SGD(model.parameters(), 0.01),
+    )
+    with torchreg.constrain(penalty(), model, optimizer, **options):
+        for weight in model.parameters():
+            weight.grad = torch.randn_like(weight)
+        optimizer.step()
+    before = [weight.detach().clone() for weight in model.parameters()]
+    torchreg.constrain(penalty(), model, optimizer, **options)
+    assert all(map(torch.equal, model.parameters(), before))

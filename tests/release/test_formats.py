@@ -121,6 +121,9 @@ def test_the_state_of_auto_held_gradients_and_zeros():
     for handle, state, by_name in zip(newer_hooks()[2], stored, moved, strict=True):
         handle.load_state_dict(state)
         again, expected = handle.state_dict(), state | by_name | {"format": 2}
+        if "controller" in state:
+            old, new = expected.pop("controller")["searches"], again.pop("controller")["terms"]
+            assert [term["strength"] for term in new.values()] == [term["strength"] for term in old.values()]
         assert again.pop("hook") == expected.pop("hook")
         expected["estimates"] = {term: kept for term, kept in state["estimates"].items() if kept}
         again["estimates"] = {term: kept for term, kept in again["estimates"].items() if kept}

@@ -111,7 +111,10 @@ def in_transformers(folder, record=None):
 
     unbroken, file = fitted(), folder / "checkpoint-3" / "torchreg.pt"
     if record is None:
-        return _record(torch.load(file, weights_only=True), *unbroken)
+        return _record(None, *unbroken)
+    stepper = torch.load(file.with_name("optimizer.pt"))
+    stepper["param_groups"][0] = {k: v for k, v in stepper["param_groups"][0].items() if "torchreg" not in k}
+    torch.save(stepper, file.with_name("optimizer.pt"))
     torch.save(record["halfway"], file)
     return _record(record["halfway"], *fitted(resume_from_checkpoint=str(file.parent)))
 

@@ -268,3 +268,14 @@ def test_active_follows_the_layers_axes():
     layer = nn.ConvTranspose1d(3, 2, 2)
     layer.weight.data[1], layer.weight.data[:, 0] = 0, 0
     assert (torchreg.active(layer).tolist(), torchreg.active(layer, "output").tolist()) == ([0, 2], [1])
+
+
+def test_a_term_that_makes_no_zeros_keeps_its_strength_through_a_landing():
+    optimizer, schedule = optim.SGD((model := mlp()).parameters(), 1e9), TargetSparsity(0.5, hold=True)
+    handle = attach(torchreg.L1() + torchreg.L2(1e-12), model, optimizer, mode="proximal", schedule=schedule)
+    optimizer.step()
+    assert (handle.metrics()["L1/strength"], handle.metrics()["L2/strength"], handle.strength) == (
+        0,
+        1e-12,
+        0,
+    )

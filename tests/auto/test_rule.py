@@ -1,0 +1,84 @@
+"""Each part of the rule, on made-up probes, and then the whole on tasks of the suite."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+import torchreg
+from benchmarks.suite import methods
+from benchmarks.suite.networks import dense
+from benchmarks.suite.tasks import TASKS
+from benchmarks.suite.training import loss, train
+from torchreg.schedules._overfitting import Sample, overfits, underfits
+from torchreg.schedules._search import Reading, Search
+
+
+def history(steps=300, loss=lambda t: 1.0, gap=lambda t: 1.5 * math.log(t), overconfidence=1.0):
+    return [Sample(t, loss(t), gap(t), overconfidence * loss(t)) for t in range(4, steps, 4)]
+
+
+@pytest.mark.parametrize(
+    ("probes", "examples", "expected"),
+    [
+        pytest.param(history(), 500, True, id="overfitting"),
+        pytest.param(history(steps=120), 500, False, id="too early"),
+        pytest.param(history(loss=lambda t: 1 / t), 500, False, id="still improving"),
+        pytest.param(history(gap=lambda t: 3.0), 500, False, id="shifted inputs"),
+        pytest.param(history(overconfidence=0.0), 500, False, id="noisier labels"),
+        pytest.param(history(gap=lambda t: 4 * math.log(t), overconfidence=0.0), 500, True, id="memorising"),
+        pytest.param(history(gap=lambda t: min(t / 4, 4)), 500, True, id="memorised at once"),
+        pytest.param(history(), 16, False, id="few examples"),
+    ],
+)
+def test_what_counts_as_overfitting(probes, examples, expected):
+    assert overfits(probes, examples) == expected
+
+
+def test_a_setback_blames_the_penalty_only_if_the_training_loss_has_risen_too():
+    assert underfits(history(loss=lambda t: t, gap=lambda t: 0.0))
+    assert not underfits(history(loss=lambda t: t, gap=lambda t: 2 * math.log(t)))
+    assert not underfits(history(gap=lambda t: -t))
+
+
+def after(probes, scale=0.0, shape=0.0, underfits=False, search=None):
+    search, reading = search or Search(), Reading(scale, shape, omega_norm=2.0, pace=4.0)
+    for _ in range(probes):
+        search.observe(reading)
+        search.move(reading, underfits)
+    return search
+
+
+def test_a_strength_starts_at_half_the_data_s_pull_leans_up_and_stops_at_twice():
+    assert after(1).pull == 0.5
+    assert 0.5 < after(5).pull < after(5, scale=0.01).pull
+    assert after(50, scale=0.01).pull == 2
+
+
+@pytest.mark.parametrize("reason", [{"scale": -0.01}, {"shape": -0.01}, {"scale": 0.01, "underfits": True}])
+def test_a_term_that_harms_goes_off_and_can_come_back(reason):
+    assert (search := after(100, **reason)).in_force == 0
+    assert after(5, scale=0.01, search=search).in_force > 0
+
+
+def test_it_finds_the_features_that_matter():
+    task = replace(TASKS["friedman"], model=partial(dense, width=64), steps=600, checks=6)
+    assert train(task, 0, partial(torchreg.regularize, loss=loss))["last"] < 0.5 * train(task, 0)["loss"]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_wider_validation_inputs_do_no_harm(seed):
+    task = replace(TASKS["shifted"], checks=1)
+    assert train(task, seed, partial(methods._auto, "gradient"))["last"] < 1.05 * train(task, seed)["last"]
+
+
+def test_the_suite_uses_a_run_again_only_if_the_code_is_the_same(tmp_path, monkeypatch):
+    runs = []
+    monkeypatch.setattr(methods, "train", lambda *args: runs.append(args) or {"val": 1.0})
+    trial = methods.Trial("digits", 0, tmp_path)
+    trial.regularize(), trial.regularize()
+    (changed := tmp_path / "rule.py").write_text("gain = 2")
+    monkeypatch.setattr(methods, "_OURS", (*methods._OURS, changed))
+    trial.regularize()
+    assert len(runs) == 2 and any(path.name == "_search.py" for path in methods._OURS)
