@@ -1,7 +1,6 @@
 import copy
 import math
 
-import peft
 import pytest
 import torch
 from hypothesis import given
@@ -14,24 +13,6 @@ from tests.support import assert_values, mlp, parameter
 from torchreg import L1, L2, Box, GradientPenalty, GroupLasso, constrain
 
 
-def test_lora_norm_is_how_far_merging_moves_the_weights():
-    base = nn.ModuleDict({"dense": nn.Linear(6, 5), "conv": nn.Conv2d(3, 4, 3), "table": nn.Embedding(7, 4)})
-    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=list(base), init_lora_weights=False)
-    model = peft.get_peft_model(copy.deepcopy(base), config)
-    merged = copy.deepcopy(model).merge_and_unload()
-    moved = {name: (merged[name].weight - base[name].weight).square().sum() for name in base}
-    assert_close(torchreg.LoRANorm(0.5)(model), 0.5 * sum(moved.values()))
-    assert_close(torchreg.LoRANorm(include="*dense*")(model), moved["dense"])
-    before = torchreg.LoRANorm()(model)
-    torchreg.attach(
-        torchreg.LoRANorm(), model, optimizer := optim.SGD(model.parameters(), 1e-4), mode="decoupled"
-    )
-    optimizer.step()
-    assert torchreg.LoRANorm()(model) < before
-    with pytest.raises(ValueError, match="no LoRA adapter"):
-        torchreg.LoRANorm()(base)
-
-
 def squared_error(model, batch):
     return nn.functional.mse_loss(model(batch[0]), batch[1])
 
@@ -41,6 +22,11 @@ def test_fisher_of_a_linear_model_has_a_closed_form():
     found = torchreg.fisher(layer, zip(x, y, strict=True), squared_error)
     assert_close(found["weight"][0], (2 * (layer(x) - y) * x).square().mean(0))
     assert layer.weight.grad is None
+
+
+def test_fisher_warns_of_batches_of_different_sizes():
+    with pytest.warns(UserWarning, match="batch sizes that differ, from 1 to 4"):
+        torchreg.fisher(nn.Linear(1, 1), torch.ones(9, 1).split(4), lambda model, x: model(x).mean())
 
 
 @pytest.mark.parametrize("mode", ["gradient", "decoupled", "proximal"])

@@ -39,6 +39,10 @@ class Memory:
         tracks = training and getattr(model, "training", True) and torch.is_grad_enabled()
         return self._lent or Estimation(self.of(model), Effort.TRACK if tracks else Effort.FRESH)
 
+    @property
+    def lent(self) -> Kept | None:
+        return None if self._lent is None else self._lent.kept
+
     @contextmanager
     def lending(self, estimation: Estimation) -> Iterator[None]:
         """How a hook's state reaches a penalty that a user's own `omega` calls."""
