@@ -1,5 +1,6 @@
 """Finding the optimizer that does the work."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torch.optim import Optimizer
@@ -22,9 +23,9 @@ def unwrap_optimizer(optimizer: object) -> Stack:
         wrappers.append(optimizer)
         refuse_deepspeed(optimizer := inner)
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"Expected a torch.optim.Optimizer as the third argument, not a {type(optimizer).__name__}."
-        )
+        several = " Attach to each optimizer in it." if isinstance(optimizer, Collection) else ""
+        raise TypeError(f"Expected a torch.optim.Optimizer, not a {type(optimizer).__name__}.{several}")
+    _refuse_stand_ins(optimizer)
     if getattr(optimizer, "_overlap_with_ddp", False):
         raise ValueError(
             "With overlap_with_ddp=True the update runs outside step(), where no hook sees it. Turn it off."
@@ -35,6 +36,17 @@ def unwrap_optimizer(optimizer: object) -> Stack:
             "optimizer inside it, or add the penalty to the loss."
         )
     return Stack(optimizer, wrappers)
+
+
+def _refuse_stand_ins(optimizer: Optimizer) -> None:
+    """Some set-ups update each weight inside backward, and keep an optimizer whose `step` does nothing."""
+    weights = [p for group in optimizer.param_groups for p in group["params"]]
+    is_bypassed = any(optimizer not in getattr(p, "_in_backward_optimizers", [optimizer]) for p in weights)
+    if is_bypassed or hasattr(optimizer, "optimizer_dict") or hasattr(optimizer, "fused_backward"):
+        raise ValueError(
+            f"{type(optimizer).__name__}.step does not update the weights: that happens layer by layer "
+            "inside backward. Attach to each parameter's own optimizer, or add the penalty to the loss."
+        )
 
 
 def _inside(wrapper: object) -> object | None:
