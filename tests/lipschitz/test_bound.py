@@ -1,4 +1,5 @@
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -292,3 +293,11 @@ def test_a_large_dense_layer_is_proved_to_the_digit(rank, device, monkeypatch):
     layer.weight.data = (torch.randn(300, rank) @ torch.randn(rank, 700)).to(device)
     truth = torch.linalg.matrix_norm(layer.weight.double(), 2).item()
     assert truth <= lipschitz_bound(layer, (700,)) <= truth * (1 + 1e-6)
+
+
+def test_a_view_as_itself_and_two_threads_at_once():
+    assert lipschitz_bound(Function(lambda x: x.view_as(x)), (3,)) == pytest.approx(1)
+    models = [nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2)) for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda model: lipschitz_bound(model, (4,)), models))
+    assert together == [lipschitz_bound(model, (4,)) for model in models]

@@ -12,7 +12,7 @@ from .._linalg.convolution import Convolution
 from .._model.running import runnable
 from .._model.twin import twin
 from .._tensors import unrounded
-from .capture import capture
+from .capture import EXPORTING, capture
 from .lower import secant
 from .walk import checked_layers, log_lipschitz
 
@@ -60,7 +60,12 @@ def lipschitz_bound(model: nn.Module, input_shape: Sequence[int]) -> float:
             raise ValueError(
                 f"{name!r} is complex, NaN or infinite. lipschitz_bound needs real, finite weights."
             )
-    captured = capture(module, check_shape(input_shape))
+    with EXPORTING:
+        return _bound(module, check_shape(input_shape))
+
+
+def _bound(module: nn.Module, input_shape: tuple[int, ...]) -> float:
+    captured = capture(module, input_shape)
     with torch.inference_mode(False), torch.no_grad(), unrounded(captured.example.device):
         layers = checked_layers(captured, module)  # a refusal should not wait for the norms
         with tqdm(desc="lipschitz_bound", total=layers, unit="layer", delay=_PATIENCE, leave=False) as bar:

@@ -1,5 +1,6 @@
 """A model's eval-mode graph, from torch.export, with users' own rules as single nodes."""
 
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,8 +36,12 @@ class Captured:
     aliasing: dict[str, bool]  # ruled modules that share memory with their input -> whether they write to it
 
 
+# torch.export changes how every module is called, in all threads. Hold this while capturing or running one.
+EXPORTING = threading.RLock()
+
+
 def capture(model: nn.Module, input_shape: tuple[int, ...]) -> Captured:
-    with torch.inference_mode(False), torch.no_grad():
+    with EXPORTING, torch.inference_mode(False), torch.no_grad():
         stand_in = twin(model)
         aliasing = _mark_ruled_modules(stand_in, input_shape)
         example = example_input(model, input_shape)

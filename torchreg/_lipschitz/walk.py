@@ -108,7 +108,10 @@ class _Walk:
         try:
             _refuse_other_targets(node)
             if flows:
-                call = Call(node, dict(fx.node.map_arg(nodes, read)), nodes, self.values)
+                arguments = dict(fx.node.map_arg(nodes, read))
+                if _SHAPE_ONLY.get(name) == "other":  # which may be the first argument again
+                    arguments.pop("other", None)
+                call = Call(node, arguments, nodes, self.values)
                 result = self._bound(call, name)
             else:
                 result = _constant(node, args, kwargs)
