@@ -17,6 +17,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the suite runs in two processes
+# Autograd counts the devices once. If a test has faked one by then, it starts threads that bar a fork.
+torch.ones((), requires_grad=True).backward()
 torch.backends.cudnn.allow_tf32 = False
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or it compiles a trial for each instruction set
 

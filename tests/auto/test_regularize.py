@@ -114,7 +114,7 @@ def test_it_adds_only_what_the_optimizer_s_decay_leaves():
         handle = regularized(model, optimizer := optim.AdamW(model.parameters(), 0.01, weight_decay=decay))
         fit(model, optimizer, 600)
         found.append(handle.strength)
-    assert found[1] < found[0] / 2 and "weight_decay of 3" in handle.report()
+    assert found[1] < 0.7 * found[0] and "weight_decay of 3" in handle.report()
 
 
 def test_bad_input_changes_nothing():

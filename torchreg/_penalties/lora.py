@@ -129,7 +129,8 @@ def _move(adapter: Adapter, kept: Kept | None) -> list[tuple[Tensor, Tensor]]:
 
 def _project(layers: list[list[Adapter]], kept: Kept | None, bound: float) -> None:
     """Keeps the same share of every move. One round finds it, but for rounding, DoRA or a start."""
-    share, moves = 1.0, []
+    share = 1.0
+    moves: list[tuple[Tensor, Tensor, Tensor]] = []
     for attempt in range(20):
         omega = add_up([_distance(adapters, kept) for adapters in layers]).item()
         if not omega > bound * (1 + 1e-6) and (not 0 < attempt < 8 or not 0 < omega < 0.99 * bound):

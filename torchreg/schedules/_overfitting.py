@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 EARLIEST = 128  # steps; until then, a gap also opens where the validation data is merely different
 _STRETCH = 1.7  # each of the three stretches that are compared ends so many times later than it begins
+_FEWEST = 5  # probes in each
 _STALL = 0.05  # of the validation loss
 _WIDENING, _WIDE = 0.9, 2.5  # noisier validation labels also widen the gap, but more slowly
 _OVERCONFIDENCE = 0.25
@@ -37,7 +38,7 @@ def _stretches(history: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def can_tell(history: Sequence[Sample]) -> bool:
-    return min(map(len, _stretches(history))) >= 3 and history[-1].step >= EARLIEST
+    return min(map(len, _stretches(history))) >= _FEWEST and history[-1].step >= EARLIEST
 
 
 def overfits(history: Sequence[Sample], examples: float, is_linear: bool = False) -> bool:
@@ -47,7 +48,7 @@ def overfits(history: Sequence[Sample], examples: float, is_linear: bool = False
     first, middle, last = _stretches(history)
     before, now = _mean(middle), _mean(last)
     doubt = max(1.0, math.sqrt(_ENOUGH_EXAMPLES / examples))  # a few examples can stall by chance
-    error = math.sqrt(fmean((each.overconfidence - now.overconfidence) ** 2 for each in last) / len(last))
+    error = _error([sample.overconfidence for sample in last])
     is_overconfident = now.overconfidence - error > _OVERCONFIDENCE * abs(now.loss)
     early = _mean(first)
     if _has_stalled(before, now) and now.gap - early.gap > doubt * (_WIDENING if is_overconfident else _WIDE):
@@ -70,7 +71,14 @@ def underfits(history: Sequence[Sample]) -> bool:
     if not windows or (best := min(windows, key=lambda window: window.loss)).loss <= 0:
         return False
     setback = math.log(windows[0].loss / best.loss)
-    return setback > _SETBACK and setback > windows[0].gap - best.gap
+    chance = 2 * _error([sample.loss for sample in history[-_WINDOW:]]) / windows[0].loss
+    return setback > _SETBACK + chance and setback > windows[0].gap - best.gap
+
+
+def _error(values: Sequence[float]) -> float:
+    """Of their mean."""
+    mean = fmean(values)
+    return math.sqrt(fmean((value - mean) ** 2 for value in values) / len(values))
 
 
 def _mean(samples: Sequence[Sample]) -> Sample:
