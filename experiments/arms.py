@@ -25,6 +25,7 @@ _KEYS = {
 }
 # Left out where they have their default, so that older folders still match.
 _ADDED_AFTER_FORMAT_1 = {"equal": False, "stacked": None, "every": 1, "importance": None, "hold": False}
+_ADDED_AFTER_FORMAT_1 |= {"steps": None, "groups": None, "example_inputs": None, "multiple": 1}
 _RESERVED = ("tuning", "results.json", "curves.png", "tuning.png", "strengths.png")
 # The middle of the first five strengths that --tune tries, two decades in all.
 _TYPICAL: dict[type, float] = {
@@ -238,10 +239,11 @@ def _resolved(path: str) -> type | None:
 
 
 def _required(path: str) -> list[str]:
-    """A class's arguments that have no default."""
+    """A class's arguments that have no default, or that it cannot do without."""
     kind = _resolved(path)
     parameters = inspect.signature(kind).parameters.values() if kind else ()
-    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    names = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    return [*names, "input_shape"] if kind and issubclass(kind, torchreg.ChannelLasso) else names
 
 
 def _prefixed(patterns: Any, prefix: str) -> Any:

@@ -23,11 +23,13 @@ from ._penalties.lipschitz import Lipschitz
 from ._penalties.lora import LoRANorm
 from ._penalties.matrix import Nuclear, Orthogonal
 from ._penalties.mcp import MCP
+from ._penalties.nm import NMSparsity
 from ._penalties.prior import Prior
 from ._penalties.reference import L2SP
 from ._penalties.shrinkage import L1, L2, ElasticNet
 from ._penalties.spectral import SpectralNorm
 from ._structure.compact import compact
+from ._structure.loading import load_compact
 
 __all__ = [
     "L1",
@@ -42,6 +44,7 @@ __all__ = [
     "Handle",
     "Lipschitz",
     "LoRANorm",
+    "NMSparsity",
     "Nuclear",
     "Orthogonal",
     "Penalty",
@@ -60,6 +63,7 @@ __all__ = [
     "keep_zeros",
     "lipschitz_bound",
     "lipschitz_lower_bound",
+    "load_compact",
     "register_lipschitz_rule",
     "register_step_size",
     "regularize",

@@ -12,8 +12,8 @@ from .._optimizers.dispatch import Scaling
 from .._optimizers.step_sizes import StepSizes
 from .._optimizers.wrappers import updater
 from .._tensors import Scalar, is_half
-from .._terms.groups import groups_of
 from .._terms.term import AddGradient, Groups, Shrink, Term
+from .._terms.zeroed import single_weights
 from .modes import Mode, dense_gradient, require_learning_rates
 from .plan import Plan, TermSites, refuse_computed
 
@@ -80,7 +80,9 @@ class Proximal(Mode):
                 'on this rank, and under no other non-smooth penalty. Use mode="gradient", or exclude some.'
             )
 
-    def _step_of(self, scale: Scalar, weight: Tensor, rows: slice | Tensor) -> tuple[Scalar, Scalar | None]:
+    def _step_of(
+        self, scale: Scalar, weight: Tensor, rows: tuple[slice | Tensor, ...]
+    ) -> tuple[Scalar, Scalar | None]:
         group = self.optimizer.param_groups[self.plan.group_of[id(weight)]]
         ((_, size),) = self._sizes.of(group, [weight])
         size = size.times(scale)
@@ -138,7 +140,7 @@ class Proximal(Mode):
         found = self.plan.channel_groups()
         for part, makes_zeros in zip(self.plan.parts, self.makes_zeros, strict=True):
             if part.term.prox and makes_zeros:
-                found += [groups_of(slot.site(), part.term.prox.by) for slot in part.slots]
+                found += [(part.term.prox.groups or single_weights)(slot.site()) for slot in part.slots]
         return found
 
 

@@ -42,12 +42,12 @@ class Layout(NamedTuple):
 DENSE = Layout()
 
 
-def _is_named_conv1d(kind: type) -> bool:
+def is_named_conv1d(kind: type) -> bool:
     """Also where a parametrization or sharding has put a subclass in its place."""
     return any(cls.__name__ == "Conv1D" for cls in kind.__mro__) and not issubclass(kind, CONVOLUTIONS)
 
 
 def layout_of(layer: nn.Module | None) -> Layout:
     # GPT-2's dense layer in Hugging Face's transformers is called Conv1D, and is stored transposed.
-    inputs_first = isinstance(layer, _INPUT_FIRST) or _is_named_conv1d(type(layer))
+    inputs_first = isinstance(layer, _INPUT_FIRST) or is_named_conv1d(type(layer))
     return Layout(inputs_first, layer.groups if isinstance(layer, CONVOLUTIONS) else 1)

@@ -110,6 +110,8 @@ class _Copier:
         """Tensors and containers are always copied, because a forward pass may write to them."""
         if type(value) in _PLAIN:
             return value
+        if type(value) in _BUILT_IN and not value:  # as most of a module's are
+            return type(value)()
         if isinstance(value, dict | list | set | deque):
             rebound = self.rebound(value) if value else value
             if rebound is not value:

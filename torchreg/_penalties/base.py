@@ -23,6 +23,7 @@ from .._terms.formula import Formula
 from .._terms.memory import Estimation, Memory
 from .._terms.stacks import unstacking
 from .._terms.term import Prox, Term
+from .._terms.zeroed import found_groups
 
 
 class Use(NamedTuple):
@@ -225,10 +226,11 @@ class WeightPenalty(Penalty):
         formula = kind(self._value_at, self._prox_at, self.project, elementwise)
         has_prox = type(self).prox is not WeightPenalty.prox and not rewrites(self, "value", since="prox")
         projects = type(self).project is not WeightPenalty.project and not rewrites(self, "value", "project")
+        groups = None if elementwise else partial(found_groups, formula.shrink, {})
         return Term(
             formula.value,
             formula.add_gradient,
-            Prox(formula.shrink, self._makes_zeros, self._takes_tensor_steps) if has_prox else None,
+            Prox(formula.shrink, self._makes_zeros, self._takes_tensor_steps, groups) if has_prox else None,
             projections={"layer": formula.project} if projects else {},
             compiles=True,
             smooth=self.smooth,

@@ -1,16 +1,19 @@
 """The group lasso over whole channels."""
 
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, check_shape
+from .._checks import check_choice, check_count
 from .._lipschitz.staleness import structure
 from .._model.running import runnable
 from .._model.selection import Catalogue, Patterns
 from .._model.wrappers import Model, Resolved, parameters_by_name
-from .._structure.groups import channel_groups
+from .._structure.examples import Example, check_inputs
+from .._structure.groups import ChannelGroups, channel_groups
 from .._tensors import eagerly
 from .._terms.channels import ChannelNorms, Pricing
 from .._terms.memory import Memory
@@ -18,26 +21,29 @@ from .._terms.term import JointProx, Term
 from .base import Penalty, Use
 
 _NO_CHANNELS = (
-    "ChannelLasso found no channel that could be removed. It needs hidden channels between Linear or Conv "
-    "layers, not under LayerNorm or GroupNorm. Check include and exclude too."
+    "ChannelLasso found no channel that could be removed. It needs hidden channels or attention heads "
+    "between dense layers or convolutions, not under LayerNorm. Check include and exclude too."
 )
 
 
 class ChannelLasso(Penalty):
-    """λ·Σ √(group size)·‖group‖₂, with a group for each channel that `compact` could remove.
+    """λ·Σ √(group size)·‖group‖₂, with a group for each channel or head that `compact` could remove.
 
-    A group is all that makes its channel exist: γ and β of every BatchNorm on it, and otherwise its filter
-    and bias, across the layers that sums, concatenations and depthwise convolutions tie together. It counts
-    if all of that is selected and trainable. The proximal step spares each layer's last channel.
+    A group is all that makes its channel exist: γ and β of every normalisation on it, and otherwise its
+    filter and bias, across all layers that are tied to it. A head, or the heads that share a key and value,
+    is one group, and so is a group of GroupNorm. A group counts if all of it is selected and trainable. The
+    proximal step spares each layer's last one. When attached, it warns of layers that cannot be narrowed.
 
     Args:
         input_shape: One example's shape, without the batch axis.
-        count: What `TargetSparsity`'s fraction counts: "channels", or "macs", the multiply-adds of the
-            model's Linear and Conv layers. With "macs", the groups' sizes keep their sum but are in
-            proportion to what each channel costs, so the costliest go first.
+        example_inputs: In place of `input_shape`, a small batch: a tensor, a tuple of arguments or a dict of
+            keywords.
+        count: What `TargetSparsity`'s fraction counts: "channels", or "macs", the model's multiply-adds. With
+            "macs", the groups' sizes keep their sum but are in proportion to what each costs.
+        multiple: When a target lands, each narrowed width is a multiple of this.
 
     Raises:
-        ValueError: When called: the model does not run on this shape, is sharded or has no such channel.
+        ValueError: When called: the model does not run on these inputs, is sharded or has no such channel.
 
     >>> from torch import nn
     >>> model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.ReLU(), nn.Linear(3, 1))
@@ -45,17 +51,22 @@ class ChannelLasso(Penalty):
     3.0
     """
 
+    example_inputs, multiple = None, 1
+
     def __init__(
         self,
         strength: float = 1.0,
         *,
-        input_shape: Sequence[int],
+        input_shape: Sequence[int] | None = None,
+        example_inputs: Any = None,
         count: str = "channels",
+        multiple: int = 1,
         include: Patterns = None,
         exclude: Patterns = None,
     ) -> None:
         super().__init__(strength, include=include, exclude=exclude, biases=True, norms=True)
-        self.input_shape = check_shape(input_shape)
+        self.input_shape, self.example_inputs = check_inputs(input_shape, example_inputs), example_inputs
+        self.multiple = check_count("multiple", multiple)
         self.count = check_choice("count", count, ("channels", "macs"))
         self._traces = Memory()
 
@@ -67,19 +78,29 @@ class ChannelLasso(Penalty):
         module = runnable(model, "ChannelLasso")
         cache, parameters = self._traces.of(module), parameters_by_name(module)
         trainable = [p.requires_grad for p in parameters.values()]
-        signature = self.input_shape, self.count, structure(module), trainable
+        signature = self.input_shape, self.count, self.multiple, structure(module), trainable
         if cache.get("signature") != signature:
             slots = self._slots(module, Catalogue(module))
             selected = [p for slot in slots if slot.trainable for p in slot.parameters.values()]
-            with torch.inference_mode(False):
-                groups = channel_groups(module, self.input_shape, selected)
+            with torch.inference_mode(False), torch.no_grad():
+                groups = channel_groups(
+                    module, Example.of(module, self.input_shape, self.example_inputs), selected
+                )
                 if not groups.number:
-                    raise ValueError(_NO_CHANNELS)
-                cache.update(groups=groups, pricing=Pricing.of(groups, self.count), signature=signature)
+                    raise ValueError(f"{_NO_CHANNELS} {_obstacles(groups)}".strip())
+                cache.update(
+                    groups=groups, pricing=Pricing.of(groups, self.count, self.multiple), signature=signature
+                )
         return ChannelNorms(cache["groups"], cache["pricing"], parameters)
 
     def _check(self, model: Resolved) -> None:
         self._norms(model)
+        groups = self._traces.of(model)["groups"]
+        if groups.obstacles:
+            share = Pricing.of(groups, "macs", self.multiple).tally.most / groups.macs.total
+            warnings.warn(
+                f"ChannelLasso can remove up to {share:.0%} of the MACs. {_obstacles(groups)}", stacklevel=2
+            )
 
     def _lower(self, use: Use) -> Term:
         term = super()._lower(use)
@@ -92,4 +113,13 @@ class ChannelLasso(Penalty):
         return super().extra_repr().replace(", biases=True, norms=True", "")
 
     def _options(self) -> dict[str, object]:
-        return {"input_shape": self.input_shape} | ({"count": "macs"} if self.count == "macs" else {})
+        options = {"input_shape": self.input_shape, "count": self.count, "multiple": self.multiple}
+        return {name: value for name, value in options.items() if value not in (None, "channels", 1)}
+
+
+def _obstacles(groups: ChannelGroups) -> str:
+    sentences = []
+    for reason, layers in groups.obstacles.items():
+        others = f" and {len(layers) - 2} more" if len(layers) > 2 else ""
+        sentences.append(f"The outputs of {', '.join(map(repr, layers[:2]))}{others} stay: {reason}.")
+    return " ".join(sentences)

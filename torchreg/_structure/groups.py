@@ -1,5 +1,7 @@
 """For each removable channel, the parameters that make it exist."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
@@ -8,10 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._model.wrappers import parameters_by_name
+from .._model.twin import twin
+from .._model.wrappers import module_at, parameters_by_name
+from .examples import Example
+from .graph import Graph, Ids, Reasons
+from .layers import rule_for
 from .macs import Macs
+from .narrowing import narrow, without
 from .portions import Portion, portions_of
 from .tracing import trace
+
+
+class Layer(NamedTuple):
+    """The groups of a layer's outputs."""
+
+    groups: Tensor
+    each: int  # the channels that one group has in it, as a head has
+    width: int
+    is_whole: bool  # whether all of its channels are in groups
 
 
 class ChannelGroups(NamedTuple):
@@ -19,28 +35,31 @@ class ChannelGroups(NamedTuple):
 
     number: int
     members: dict[str, Tensor]  # by parameter, the group of each row
+    axes: dict[str, int]  # by parameter, the axis that its rows lie along
     portions: list[Portion]
     sizes: Tensor
-    layers: list[Tensor]  # the groups of each layer that could lose all of its channels
+    layers: list[Layer]
     macs: Macs
+    obstacles: dict[str, list[str]]  # why some hidden layers cannot be narrowed
 
 
-def channel_groups(
-    model: nn.Module, input_shape: tuple[int, ...], selected: Iterable[Tensor]
-) -> ChannelGroups:
+def channel_groups(model: nn.Module, example: Example, selected: Iterable[Tensor]) -> ChannelGroups:
     """A channel has a group if all that makes it is selected."""
-    graph, parameters, chosen = trace(model, input_shape), parameters_by_name(model), set(map(id, selected))
+    graph, parameters, chosen = trace(model, example), parameters_by_name(model), set(map(id, selected))
     labels = graph.labels()
-    makers = {
-        name: labels[graph.ports[port]]
-        for port in sorted(graph.makers)
-        for name in (f"{port.layer}.weight", f"{port.layer}.bias")
-        if name in parameters
-    }
+    reasons = graph.obstacles(labels)
+    _try_heads(model, example, graph, labels, reasons)
+    makers, axes = {}, {}
+    for port in sorted(graph.makers):
+        rule = rule_for(module_at(model, port.layer))
+        for tensor, (_, axis) in rule.tensors(port.side).items() if rule else ():
+            if (name := f"{port.layer}.{tensor}") in parameters:
+                makers[name], axes[name] = labels[graph.ports[port]], axis
+    rows = {name: parameters[name].transpose(0, axis) for name, axis in axes.items()}
     is_group = np.zeros(graph.size, bool)
     for channels in makers.values():
         is_group[channels] = True
-    is_group &= graph.obstacles(labels) == ""
+    is_group &= reasons == ""
     for name, channels in makers.items():
         is_group[channels] &= id(parameters[name]) in chosen
     count = int(is_group.sum())
@@ -48,16 +67,48 @@ def channel_groups(
     members = {name: numbers[channels] for name, channels in makers.items() if is_group[channels].any()}
     sizes = np.zeros(count + 1, np.int64)
     for name, groups in members.items():
-        np.add.at(sizes, groups, parameters[name].shape[1:].numel())
+        np.add.at(sizes, groups, rows[name].shape[1:].numel())
     on_device = partial(torch.tensor, device=next(iter(parameters.values()), torch.empty(0)).device)
     outputs = {tuple(numbers[labels[ids]]) for port, ids in graph.ports.items() if port.side == "out"}
-    layers = [on_device(groups) for groups in sorted(outputs) if max(groups) < count]
+    layers = []
+    for output in map(np.array, sorted(outputs)):
+        own, counts = np.unique(output[output < count], return_counts=True)
+        if len(own):
+            layers.append(Layer(on_device(own), math.gcd(*counts), len(output), bool(output.max() < count)))
     work = [call._replace(ports=[numbers[labels[ids]] for ids in call.ports]) for call in graph.work]
     return ChannelGroups(
         count,
         {name: on_device(groups) for name, groups in members.items()},
-        portions_of(members, sizes[:count], parameters),
+        axes,
+        portions_of(members, sizes[:count], rows),
         on_device(sizes[:count], dtype=torch.float64),
         layers,
         Macs(work, count),
+        _obstacles(graph, labels, reasons),
     )
+
+
+def _try_heads(model: nn.Module, example: Example, graph: Graph, labels: Ids, reasons: Reasons) -> None:
+    """Attention may keep its sizes where they cannot be followed, so each kind loses a head on trial."""
+    is_head = graph.flagged(labels, graph.heads)
+    runs: dict[type, bool] = {}
+    for port, ids in graph.ports.items():
+        heads = labels[ids][is_head[labels[ids]] & (reasons[labels[ids]] == "")]
+        if port.side != "out" or len(set(heads)) < 2:
+            continue
+        if (kind := type(module_at(model, port.layer.rpartition(".")[0]))) not in runs:
+            narrow(trial := twin(model), without(graph, labels, np.arange(graph.size) == heads[0]))
+            try:
+                runs[kind] = example.outputs(trial) is not None
+            except Exception:  # it is the user's code
+                runs[kind] = False
+        if not runs[kind]:
+            reasons[heads] = f"{kind.__name__} does not run with fewer heads"
+
+
+def _obstacles(graph: Graph, labels: Ids, reasons: Reasons) -> dict[str, list[str]]:
+    is_output, layers = graph.flagged(labels, graph.outputs), defaultdict(list)
+    for port, ids in graph.ports.items():
+        if port.side == "out" and (reasons[labels[ids]] != "").all() and not is_output[labels[ids]].any():
+            layers[reasons[labels[ids[0]]]].append(port.layer)
+    return dict(layers)

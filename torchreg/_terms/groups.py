@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._model.layouts import Layout
 from .._model.sites import Site, Sites
 from .._model.stock import check_layer
 from .._step_size import StepSize
-from .._tensors import Scalar, is_sharded, local, whole, widen
-from .term import Groups, Tally, Term
+from .._tensors import Scalar, is_sharded, local
+from .term import Term
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -44,23 +43,6 @@ def grouped(plain: Term, by: str) -> Term:
                 site.tensor.mul_(_shares_left(units.norms(site.tensor), units.cost * size.rate, one))
 
     return plain._replace(add_gradient=add_gradient, prox=plain_prox._replace(shrink=shrink))
-
-
-def groups_of(site: Site, by: str | None) -> Groups:
-    """A site's units, or with no `by` its single weights."""
-    tensor = whole(site.tensor.detach())
-    layout, shape = site.layout, tensor.shape
-    if site.stacked:  # as a convolution with a group for each matrix
-        layout, tensor = Layout(groups=shape[:-2].numel()), tensor.flatten(0, -2)
-    rows = tensor.reshape(-1, 1) if by is None else layout.to_rows(tensor, by)
-
-    def masks(flags: Tensor) -> list[tuple[Tensor, Tensor]]:
-        full = flags[:, None].expand_as(rows)
-        return [
-            (site.tensor, (full if by is None else layout.from_rows(full, tensor.shape, by)).reshape(shape))
-        ]
-
-    return Groups(widen(rows).abs().mean(1), Tally.even(*rows.shape), masks)
 
 
 class _Units(NamedTuple):

@@ -22,18 +22,24 @@ class PortionProx:
     """
 
     def __init__(
-        self, portion: Portion, weights: Mapping[str, Tensor], step_of: StepOf, costs: Tensor
+        self,
+        portion: Portion,
+        weights: Mapping[str, Tensor],
+        axes: Mapping[str, int],
+        step_of: StepOf,
+        costs: Tensor,
     ) -> None:
-        self._blocks, self._weights, self._number = portion.blocks, weights, len(costs)
+        self._blocks, self._number = portion.blocks, len(costs)
+        self._weights = {name: weight.transpose(0, axes[name]) for name, weight in weights.items()}
         self._olds, self._thresholds, self._limits = [], [], []
         for block in portion.blocks:
-            parts = [weights[rows.name][rows.which] for rows in block.members]
-            steps, limits = zip(
-                *(step_of(weights[rows.name], rows.which) for rows in block.members), strict=True
-            )
-            rates = _stacked(
-                [torch.zeros_like(part).add_(step) for part, step in zip(parts, steps, strict=True)]
-            )
+            parts, steps, limits = [], [], []
+            for name, which, _ in block.members:
+                step, limit = step_of(weights[name], index := (*[slice(None)] * axes[name], which))
+                parts.append(self._weights[name][which])
+                steps.append(torch.zeros_like(weights[name][index]).add_(step).transpose(0, axes[name]))
+                limits.append(limit)
+            rates = _stacked(steps)
             self._floor = torch.finfo(rates.dtype).tiny ** 0.25  # stands for no step
             self._olds.append(_stacked(parts))
             self._thresholds.append(rates.mul_(costs[block.groups, None].to(rates)).clamp_min_(self._floor))

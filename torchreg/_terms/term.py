@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._model.sites import Sites
+from .._model.sites import Site, Sites
 from .._step_size import StepSize
 from .._tensors import Scalar
 
@@ -41,10 +41,15 @@ class Groups(NamedTuple):
     magnitudes: Tensor  # one for each group, and 0 only if all of it is
     tally: Tally
     masks: Callable[[Tensor], list[tuple[Tensor, Tensor]]]  # from flags by group to each weight and its flags
+    # Each group's Σ gradient·weight over the root of its cost: to first order, what the loss has to lose.
+    slopes: Callable[[], Tensor] | None = None
+    # From the groups' places in the order of going, to places where those that go together are equal, and
+    # those that must stay are infinite.
+    arranged: Callable[[Tensor], Tensor] = lambda places: places
 
 
-StepOf = Callable[[Tensor, slice | Tensor], tuple[Scalar, Scalar | None]]
-"""For some rows of a weight: λ·η, and the furthest that they may move."""
+StepOf = Callable[[Tensor, tuple[slice | Tensor, ...]], tuple[Scalar, Scalar | None]]
+"""For a part of a weight: λ·η, and the furthest that they may move."""
 
 
 class JointProx(NamedTuple):
@@ -59,7 +64,7 @@ class Prox(NamedTuple):
     shrink: Shrink
     makes_zeros: bool = True
     takes_tensor_steps: bool = True
-    by: str | None = None  # it zeroes whole "output" or "input" units
+    groups: Callable[[Site], Groups] | None = None  # what it zeroes together, if not single weights
     # Where its own prox is unstable under momentum: a part for the prox, and the rest for the gradient.
     split: "tuple[Shrink, AddGradient] | None" = None
 
