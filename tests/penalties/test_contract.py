@@ -33,6 +33,7 @@ PENALTIES = {
     "GroupLasso": lambda model: torchreg.GroupLasso(0.3, by="input"),
     "Box": lambda model: torchreg.Box(0.3, low=-0.1, high=0.2),
     "ChannelLasso": lambda model: torchreg.ChannelLasso(0.3, input_shape=(6,)),
+    "NMSparsity": lambda model: torchreg.NMSparsity(0.3, n=1, m=2),
     "Nuclear": lambda model: torchreg.Nuclear(0.3),
     "Orthogonal": lambda model: torchreg.Orthogonal(0.3),
     "MCP": lambda model: torchreg.MCP(0.3, threshold=0.2),

@@ -67,11 +67,13 @@ class HookRun:
         return self._hook.plan.unit_gradients(part, part.measuring)
 
     def aim_at(self, fraction: float) -> None:
-        tallies = [groups.tally for groups in self._hook.plan.channel_groups()]
-        if tallies and fraction > (most := sum(t.most for t in tallies) / sum(t.total for t in tallies)):
+        with outside_autograd():
+            tallies = [groups.tally for groups in self.groups()]
+        most = sum(tally.most for tally in tallies) / (sum(tally.total for tally in tallies) or 1)
+        if tallies and fraction > most + 1e-9:
             raise ValueError(
                 f"TargetSparsity asks for {fraction:.1%}, but at most {most:.1%} can go: each layer keeps a "
-                "channel, and some channels cannot be removed. Ask for less."
+                "channel or its n of m weights, and some channels cannot be removed. Ask for less."
             )
         self._mode.keeps_scale = True
 

@@ -2,6 +2,7 @@
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._callbacks import FORMAT, Constraining, Core, Regularizing
@@ -15,6 +16,7 @@ __all__ = ["Constrain", "Regularize"]
 
 class _Adapter(Core, Callback):
     _was_loaded = False
+    _averaged_masks: list[Tensor]  # those that the averages of the weights have got
     _stepped = 0  # how many parameters the optimizers had at the last try
 
     @property
@@ -39,7 +41,7 @@ class _Adapter(Core, Callback):
         _features.check(trainer, self._hooks().values())
 
     def _start(self, trainer: Trainer, module: LightningModule, saved: State) -> None:
-        self._stepped, self._has_masked_averages = _stepped(trainer), False
+        self._stepped, self._averaged_masks = _stepped(trainer), []
         self._attach_all(trainer.optimizers, LightningHost(module), saved)
 
     def on_train_batch_start(
@@ -53,9 +55,10 @@ class _Adapter(Core, Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        if not self._has_masked_averages and (masks := self._masks()):
+        masks = self._masks()
+        if list(map(id, masks.values())) != list(map(id, self._averaged_masks)):
             _features.mask_averages(trainer, masks)
-            self._has_masked_averages = True
+            self._averaged_masks = list(masks.values())
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _features.warn_of_averaged_zeros(trainer, self._hooks().values())
