@@ -115,6 +115,21 @@ def test_weights_that_move_without_the_hook_are_reported():
     assert len(caught) == 1
 
 
+@quiet
+def test_a_step_with_many_backward_passes_is_not_reported():
+    model, x = mlp(), torch.randn(32, 6)
+    optimizer = optim.LBFGS(model.parameters(), 0.01, max_iter=80, tolerance_grad=0, tolerance_change=0)
+    attach(L2(1e-3), model, optimizer)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        return loss
+
+    optimizer.step(closure)
+    assert optimizer.state[next(model.parameters())]["func_evals"] == 80
+
+
 @pytest.mark.parametrize("mode", sweep.HOOKS)
 def test_no_optimizer_is_silently_wrong(mode):
     outcomes = {name: sweep.outcome(name, mode) for name in sweep.OPTIMIZERS}

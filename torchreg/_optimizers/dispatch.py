@@ -144,6 +144,7 @@ class Dispatcher:
         return lambda: self._eager_act(closure())
 
     def _act(self, loss: Scalar | None) -> Scalar | None:
+        self._watchdog.fired()  # LBFGS moves the weights many times in one step
         is_first = self._active is None
         if is_first:
             self._begin()
