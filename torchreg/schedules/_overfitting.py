@@ -10,7 +10,7 @@ _STRETCH = 1.7  # each of the three stretches that are compared ends so many tim
 _FEWEST = 5  # probes in each
 _STALL = 0.05  # of the validation loss
 _WIDENING, _WIDE = 0.9, 2.5  # noisier validation labels also widen the gap, but more slowly
-_OVERCONFIDENCE = 0.25
+_OVERCONFIDENCE, _ERRORS = 0.1, 2.5  # a share of the loss, after so many standard errors are taken off
 _ENOUGH_EXAMPLES = 100
 _WINDOW, _WINDOWS, _SETBACK = 8, 8, 0.1
 
@@ -49,7 +49,7 @@ def overfits(history: Sequence[Sample], examples: float, is_linear: bool = False
     before, now = _mean(middle), _mean(last)
     doubt = max(1.0, math.sqrt(_ENOUGH_EXAMPLES / examples))  # a few examples can stall by chance
     error = _error([sample.overconfidence for sample in last])
-    is_overconfident = now.overconfidence - error > _OVERCONFIDENCE * abs(now.loss)
+    is_overconfident = now.overconfidence - _ERRORS * error > _OVERCONFIDENCE * abs(now.loss)
     early = _mean(first)
     if _has_stalled(before, now) and now.gap - early.gap > doubt * (_WIDENING if is_overconfident else _WIDE):
         return True
