@@ -62,6 +62,7 @@ def test_bounds(on_both):
     def bounds(device):
         model, inputs = cnn(device)
         lower = torchreg.lipschitz_lower_bound(model, inputs)
-        return torchreg.lipschitz_bound(model, SHAPE), lower, torchreg.certified_radius(model, inputs)
+        loss = torchreg.CertifiedLoss(0.1)(model, inputs, torch.tensor([0, 1, 2, 0], device=device))
+        return torchreg.lipschitz_bound(model, SHAPE), lower, loss, torchreg.certified_radius(model, inputs)
 
-    on_both(bounds)
+    on_both(bounds, 1e-4)

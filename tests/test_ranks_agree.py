@@ -45,6 +45,14 @@ def attached_before_ddp(rank):
     return trained(nn.parallel.DistributedDataParallel(model), optimizer, handle, rank)
 
 
+def certified(replicated, rows):
+    torch.manual_seed(0)
+    model, x, y = mlp(), torch.randn(8, 6).double(), torch.randint(3, (8,))
+    runner = nn.parallel.DistributedDataParallel(model) if replicated else model
+    torchreg.CertifiedLoss(0.5)(runner, x[rows], y[rows]).backward()
+    return [p.grad for p in model.parameters()]
+
+
 def keep_some_zeros(model, optimizer):
     model.module[0].weight.data[:, :5] = 0
     return torchreg.keep_zeros(model, optimizer)
@@ -109,6 +117,7 @@ def work(rank):
         "channels": replicas(
             rank, lambda *args: attach(torchreg.ChannelLasso(0.1, input_shape=(40,)), *args, mode="proximal")
         ),
+        "certified": certified(True, slice(rank, None, 2)),
         "early": attached_before_ddp(rank),
         "zeros": replicas(rank, keep_some_zeros),
         "sharded probes": probes("fsdp"),
@@ -133,5 +142,6 @@ def test_on_two_ranks(ranks):
     assert (first["zeros"][0][0] == 0).sum() == 24 * 5
     assert_close(first["sharded probes"], probes(None), atol=1e-6, rtol=1e-6)
     assert_values(torch.stack(first["partial"] + second["partial"]), 0.9)
+    assert_close(first["certified"], certified(False, slice(None)))
     assert_close(first["tensor parallel"], tensor_parallel(False))
     assert_values(first["post-local"], 0.95)

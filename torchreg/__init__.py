@@ -16,6 +16,7 @@ from ._model.sites import Weight
 from ._optimizers.step_sizes import register_step_size
 from ._penalties.base import Penalty, Sum, WeightPenalty
 from ._penalties.box import Box
+from ._penalties.certified import CertifiedLoss
 from ._penalties.channels import ChannelLasso
 from ._penalties.gradient import GradientPenalty
 from ._penalties.group import GroupLasso
@@ -37,6 +38,7 @@ __all__ = [
     "L2SP",
     "MCP",
     "Box",
+    "CertifiedLoss",
     "ChannelLasso",
     "ElasticNet",
     "GradientPenalty",

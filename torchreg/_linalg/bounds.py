@@ -17,7 +17,6 @@ from .symbol import lowest_peak
 _WRITTEN_OUT = 1024  # a convolution with at most this many inputs is written out as a matrix
 _LARGE = 2048
 _BLOCK = 256
-_CHAIN_WIDTH = 2048  # the closed form for chains costs the cube of a layer's width
 
 
 def matrix_norm(matrix: Tensor) -> float:
@@ -62,24 +61,6 @@ def _largest_ritz_value(gram: Tensor) -> float:
         basis = torch.cat([basis, new])
     vector = vector.double()
     return (vector @ gram @ vector / (vector @ vector)).item()
-
-
-def chain_norms(matrices: Sequence[Tensor]) -> list[float]:
-    """Factors whose product bounds dense layers joined by activations of slope in [0, 1].
-
-    This is ECLipsE-Fast (Xu and Sivaranjani, 2024), with M rescaled at each layer so that nothing overflows.
-    """
-    factors = []
-    root = None  # the Cholesky factor of M; None stands for the identity
-    for index, matrix in enumerate(matrices):
-        if root is not None:
-            matrix = torch.linalg.solve_triangular(root, matrix.T.double(), upper=False).T
-        factors.append(matrix_norm(matrix))
-        root = None
-        if index + 1 < len(matrices) and len(matrix) <= _CHAIN_WIDTH and factors[-1] > 0:
-            unit = matrix.double() / factors[-1]
-            root = torch.linalg.cholesky(2 * torch.eye(len(unit)).to(unit) - unit @ unit.T)
-    return factors
 
 
 def nonnegative_norm(affine: Callable[[Tensor], Tensor], shape: Sequence[int]) -> float | None:

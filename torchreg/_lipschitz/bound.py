@@ -1,18 +1,21 @@
 """A certain upper bound on a network's Lipschitz constant."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from .._checks import check_shape
-from .._linalg.bounds import chain_norms, convolution_norm
+from .._linalg.bounds import convolution_norm, matrix_norm
+from .._linalg.chains import certain_chain
 from .._linalg.convolution import Convolution
 from .._model.running import runnable
 from .._model.twin import twin
 from .._tensors import unrounded
-from .capture import EXPORTING, capture
+from .capture import EXPORTING, Captured, capture
+from .flow import PairNorms
 from .lower import secant
 from .walk import checked_layers, log_lipschitz
 
@@ -26,9 +29,17 @@ class _Certain:
         self._advance = advance
 
     def dense(self, key: str, matrices: Sequence[Tensor]) -> list[float]:
-        norms = chain_norms(matrices)
-        self._advance(len(matrices))
-        return norms
+        factors, rows = certain_chain(matrices, self._advance)
+        factors.append(matrix_norm(rows))
+        self._advance(1)
+        return factors
+
+    def pairs(self, matrices: Sequence[Tensor]) -> tuple[list[float], Tensor]:
+        factors, rows = certain_chain(matrices, self._advance)
+        others = rows if len(rows) > 1 else 0 * rows
+        return factors, torch.cdist(
+            rows.double(), others.double(), compute_mode="donot_use_mm_for_euclid_dist"
+        )
 
     def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> float:
         norm = convolution_norm(convolution, weight)
@@ -55,25 +66,30 @@ def lipschitz_bound(model: nn.Module, input_shape: Sequence[int]) -> float:
     8.2909
     """
     module = runnable(model, "lipschitz_bound")
+    with certainly(module, check_shape(input_shape)) as (captured, norms, margin):
+        bound = log_lipschitz(captured, module, norms).exp().item() * margin
+        refuse_if_steeper(module, captured.example, bound)
+    return bound
+
+
+@contextmanager
+def certainly(module: nn.Module, input_shape: tuple[int, ...]) -> Iterator[tuple[Captured, PairNorms, float]]:
+    """For a walk that gives certain bounds. They are multiplied by the margin, so no slope rounds above."""
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if not _is_usable(tensor):
-            raise ValueError(
-                f"{name!r} is complex, NaN or infinite. lipschitz_bound needs real, finite weights."
-            )
+            raise ValueError(f"{name!r} is complex, NaN or infinite. A bound needs real, finite weights.")
     with EXPORTING:
-        return _bound(module, check_shape(input_shape))
-
-
-def _bound(module: nn.Module, input_shape: tuple[int, ...]) -> float:
-    captured = capture(module, input_shape)
-    with torch.inference_mode(False), torch.no_grad(), unrounded(captured.example.device):
-        layers = checked_layers(captured, module)  # a refusal should not wait for the norms
-        with tqdm(desc="lipschitz_bound", total=layers, unit="layer", delay=_PATIENCE, leave=False) as bar:
-            log = log_lipschitz(captured, module, _Certain(bar.update))
-    # Where the bound is attained, a slope measured in the model's own precision must not round above it.
-    bound = log.exp().item() * (1 + (1e-12 if captured.example.dtype == torch.float64 else 5e-7))
-    _refuse_if_steeper(module, captured.example, bound)
-    return bound
+        captured = capture(module, input_shape)
+        with torch.inference_mode(False), torch.no_grad(), unrounded(captured.example.device):
+            layers = checked_layers(captured, module)  # a refusal should not wait for the norms
+            with tqdm(
+                desc="lipschitz_bound", total=layers, unit="layer", delay=_PATIENCE, leave=False
+            ) as bar:
+                yield (
+                    captured,
+                    _Certain(bar.update),
+                    1 + (1e-12 if captured.example.dtype == torch.float64 else 5e-7),
+                )
 
 
 def _is_usable(tensor: Tensor) -> bool:
@@ -84,7 +100,7 @@ def _is_usable(tensor: Tensor) -> bool:
     return bool(ends.isfinite().all() if tensor.requires_grad else not ends.isnan().any())
 
 
-def _refuse_if_steeper(model: nn.Module, example: Tensor, bound: float) -> None:
+def refuse_if_steeper(model: nn.Module, example: Tensor, bound: float) -> None:
     """A last guard against what a graph cannot show, such as a write through `.data`."""
     noise = torch.randn(example.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     slope = secant(twin(model), noise.to(example), -noise.to(example))

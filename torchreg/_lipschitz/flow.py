@@ -25,6 +25,11 @@ class Norms(Protocol):
     def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> float | Tensor: ...
 
 
+class PairNorms(Norms, Protocol):
+    def pairs(self, matrices: Sequence[Tensor]) -> tuple[Sequence[float | Tensor], Tensor]:
+        """Factors for a chain but its last layer, and that layer's for the difference of each two outputs."""
+
+
 def log_of(gain: float | Tensor) -> Tensor:
     if not isinstance(gain, Tensor):
         return torch.tensor(LOG_ZERO if gain == 0 else math.log(gain), dtype=torch.float64)
@@ -75,6 +80,10 @@ class Flow:
                 gains = self.norms.dense(self.key, self._scaled_weights())
             self._settled.append(reduce(_plus_log, gains, self.log))
         return self._settled[0]
+
+    def matrices(self) -> tuple[Tensor, ...]:
+        """The chain of dense layers that it ends in. `log` covers all before them."""
+        return () if self.convolution else self._scaled_weights()
 
     def _scaled_weights(self) -> tuple[Tensor, ...]:
         if self.filter_scales is None:

@@ -7,15 +7,17 @@ from torch import Tensor, nn
 
 from .._model.running import runnable
 from .._model.twin import twin
-from .._tensors import unrounded
-from .bound import lipschitz_bound
+from .bound import certainly, refuse_if_steeper
+from .logits import decision_level
+from .walk import class_slopes
 
 
 def certified_radius(model: nn.Module, inputs: Tensor) -> Tensor:
     """For each example, an ℓ2 distance within which the predicted class cannot change, in eval mode.
 
-    It is margin / (√2·L), where the margin is the lead of the top logit and L is `lipschitz_bound`. With a
-    single logit, whose sign is the class, it is |logit| / L.
+    It is the least lead_j / K_j over the other classes j, where K_j is a certain bound on the slope of the
+    top logit minus logit j. That is exact for a linear classifier. With a single logit, whose sign is the
+    class, it is |logit| / K, and after a final sigmoid the class changes at ½.
 
     Args:
         model: It returns logits of shape (examples, classes), and is left as it is.
@@ -33,19 +35,30 @@ def certified_radius(model: nn.Module, inputs: Tensor) -> Tensor:
         raise ValueError(
             "certified_radius needs a batch of inputs as one float tensor, with the batch axis first."
         )
-    bound = lipschitz_bound(model, inputs.shape[1:])
-    with torch.no_grad(), unrounded(inputs.device):
-        logits = twin(runnable(model, "certified_radius"))(inputs.clone())
-    if not (isinstance(logits, Tensor) and logits.ndim == 2 and len(logits) == len(inputs)):
-        raise ValueError(
-            "certified_radius needs a model that returns one tensor of shape (examples, classes)."
-        )
+    module = runnable(model, "certified_radius")
+    with certainly(module, tuple(inputs.shape[1:])) as (captured, norms, margin):
+        slopes = margin * class_slopes(captured, module, norms).to(inputs.device, torch.float64)
+        logits = twin(module)(inputs.clone())
+        if not isinstance(logits, Tensor) or len(logits) != len(inputs):
+            raise ValueError(
+                "A certificate needs a model that returns one tensor of shape (examples, classes)."
+            )
+        is_single = logits.shape[1] == 1
+        differences = twin(module) if is_single else _Differences(twin(module))
+        refuse_if_steeper(differences, captured.example, slopes[0].norm().item())
     exact = logits.double()
-    if logits.shape[1] == 1:
-        margins = exact[:, 0].abs()
-    else:
-        first, second = exact.topk(2).values.unbind(1)
-        margins = (first - second) / math.sqrt(2)
-    rounding = torch.finfo(logits.dtype).eps * exact.abs().amax(1)
-    radii = ((margins - rounding).clamp_min(0) / bound).nan_to_num(0.0, math.inf)
+    top, classes = exact.max(1, keepdim=True)
+    leads = (
+        (exact - decision_level(captured.graph)).abs()
+        if is_single
+        else (top - exact).scatter(1, classes, math.inf)
+    )
+    rounding = torch.finfo(logits.dtype).eps * exact.abs().amax(1, keepdim=True)
+    radii = ((leads - rounding).clamp_min(0) / slopes[classes[:, 0]]).amin(1).nan_to_num(0.0, math.inf)
     return radii.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+class _Differences(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        logits = self[0](input).double()
+        return logits - logits[:, :1]

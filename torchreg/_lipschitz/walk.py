@@ -1,5 +1,6 @@
 """Carries a Lipschitz bound from the input of a captured graph to its output."""
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,8 +14,11 @@ from .._linalg.convolution import Convolution
 from .._model.twin import has_own_modes, twin
 from .._model.wrappers import module_at
 from .capture import Captured
-from .flow import LOG_ZERO, Flow, Norms, log_of
+from .flow import LOG_ZERO, Flow, Norms, PairNorms, log_of
+from .logits import linear_scores, output_of
+from .nodes import arguments_of, name_of
 from .rules import RULES, Call, NoBound, joined
+from .sorting import COMPARISONS
 from .user_rules import user_rule
 
 # These read the shape or the dtype of some arguments, and never their values.
@@ -29,7 +33,23 @@ def log_lipschitz(
     captured: Captured, model: nn.Module, norms: Norms, trained: Iterable[Tensor] = ()
 ) -> Tensor:
     """ln L, differentiable in the `trained` parameters."""
-    return _Walk(captured, model, norms, {id(tensor) for tensor in trained}).run()
+    flow = _Walk(captured, model, norms, {id(tensor) for tensor in trained}).flow()
+    return torch.tensor(LOG_ZERO, dtype=torch.float64) if flow is None else flow.settle()
+
+
+def class_slopes(
+    captured: Captured, model: nn.Module, norms: PairNorms, trained: Iterable[Tensor] = ()
+) -> Tensor:
+    """K, where K[y, j] bounds the slope of output y minus output j. For a single output, that of itself."""
+    walk = _Walk(captured, model, norms, {id(tensor) for tensor in trained})
+    flow, scores = walk.flow(), linear_scores(captured.graph)
+    classes = output_of(captured.graph).meta["val"].shape[-1]
+    if scores is not None and isinstance(last := walk.values[scores], Flow) and (matrices := last.matrices()):
+        gains, lengths = norms.pairs(matrices)
+        return sum(map(log_of, gains), last.log).exp() * lengths
+    log = torch.tensor(LOG_ZERO) if flow is None else flow.settle()
+    eye = torch.eye(classes, dtype=log.dtype, device=log.device)
+    return log.exp() * (math.sqrt(2) * (1 - eye) if classes > 1 else eye)
 
 
 def checked_layers(captured: Captured, model: nn.Module) -> int:
@@ -60,17 +80,17 @@ class _Walk:
         self.sharing: dict[fx.Node, list[fx.Node]] = {}  # the nodes that may share its memory
         self.overwritten: dict[fx.Node, fx.Node] = {}
 
-    def run(self) -> Tensor:
+    def flow(self) -> Flow | None:
+        """Of all outputs together. None if they ignore the input."""
         *body, output = self.captured.graph.nodes
         for node in body:
             if node.op in ("placeholder", "get_attr"):
                 self.values[node] = self._source(node)
-            elif not _name(node).startswith(("_assert", "sym_constrain")):
+            elif not name_of(node).startswith(("_assert", "sym_constrain")):
                 self.values[node] = self._evaluate(node)
         results = [self._read(node) for node in output.args[0] if isinstance(node, fx.Node)]
-        if not any(isinstance(result, Flow) for result in results):
-            return torch.tensor(LOG_ZERO, dtype=torch.float64)
-        return joined(results).settle()
+        flows = [result for result in results if isinstance(result, Flow)]
+        return joined(flows) if flows[1:] else next(iter(flows), None)
 
     def _source(self, node: fx.Node) -> Any:
         if node.name in self.captured.tensor_names:
@@ -94,7 +114,7 @@ class _Walk:
         return self.values[node]
 
     def _evaluate(self, node: fx.Node) -> Any:
-        name, nodes = _name(node), _arguments(node)
+        name, nodes = name_of(node), arguments_of(node)
         blind = nodes.get(_SHAPE_ONLY.get(name, ""))
 
         def read(source: fx.Node) -> Any:
@@ -135,7 +155,8 @@ class _Walk:
             flow = RULES[name](self._in_double(call) if self.norms.is_certain else call)
         else:
             raise NoBound(_REASONS.get(name, "no rule is known for it"))
-        if isinstance(value, Tensor) and not value.is_floating_point() and node.users:
+        only_chooses = name in COMPARISONS and all(name_of(user) == "where" for user in node.users)
+        if isinstance(value, Tensor) and not value.is_floating_point() and node.users and not only_chooses:
             raise NoBound("its result is not a real number that follows the input continuously")
         return flow
 
@@ -145,7 +166,7 @@ class _Walk:
 
     def _in_double(self, call: Call) -> Call:
         """So that no rule rounds. A dense layer's weight can be huge, and is converted where it is used."""
-        spared = "weight" if _name(call.node) == "linear" else None
+        spared = "weight" if name_of(call.node) == "linear" else None
         floats = {
             name: value.double()
             for name, value in call.args.items()
@@ -183,28 +204,14 @@ class _Walk:
 
 def _shares_memory(node: fx.Node, source: fx.Node) -> bool:
     """As it did while the graph was captured. Not every operation that can return its input says so."""
-    first, second = (
-        {
-            value.untyped_storage()._cdata
-            for value in tree_leaves(n.meta.get("val"))
-            if isinstance(value, Tensor)
-        }
-        for n in (node, source)
-    )
-    return not first.isdisjoint(second)
+    return not _memory(node).isdisjoint(_memory(source))
 
 
-def _name(node: fx.Node) -> str:
-    name = getattr(node.target, "__name__", str(node.target)).split(".")[0]
-    return name if name.endswith("__") else name.removesuffix("_")
-
-
-def _arguments(node: fx.Node) -> dict[str, Any]:
-    schema = getattr(node.target, "_schema", None)
-    if schema is None:
-        return {}
-    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) | node.kwargs
-    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema.arguments}
+def _memory(node: fx.Node) -> set[int]:
+    if "torchreg_memory" not in node.meta:
+        values = [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
+        node.meta["torchreg_memory"] = {value.untyped_storage()._cdata for value in values}
+    return node.meta["torchreg_memory"]
 
 
 def _refuse_other_targets(node: fx.Node) -> None:
@@ -216,7 +223,7 @@ def _refuse_other_targets(node: fx.Node) -> None:
 def _constant(node: fx.Node, args: Any, kwargs: Any) -> Any:
     operation: Any = node.target
     random = torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ())
-    if random and _arguments(node).get("train", True):
+    if random and arguments_of(node).get("train", True):
         raise NoBound("it stays random in eval mode")
     if getattr(getattr(operation, "_schema", None), "is_mutable", False):
         args = (args[0].clone(), *args[1:])  # the target may be the user's own buffer
@@ -227,6 +234,6 @@ def _refusal(node: fx.Node, reason: str) -> ValueError:
     path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", "the model"))
     place = f"{path!r} ({str(kind).rpartition('.')[2]})" if path else "the model's forward"
     return ValueError(
-        f"No Lipschitz bound for {_name(node)} in {place}: {reason}. If you know the constant of a module "
+        f"No Lipschitz bound for {name_of(node)} in {place}: {reason}. If you know the constant of a module "
         "around it, use torchreg.register_lipschitz_rule. SpectralNorm and GradientPenalty need no bound."
     )

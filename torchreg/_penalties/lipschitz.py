@@ -1,26 +1,30 @@
 """A penalty on the whole network's Lipschitz constant."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._checks import check_count, check_number, check_shape
-from .._linalg.bounds import is_written_out, padding_gain
+from .._kernels.device import is_capturing
 from .._linalg.convolution import Convolution
 from .._linalg.operators import Operator, operator_of
 from .._linalg.power import spectral_norms
-from .._lipschitz.capture import Captured, capture
-from .._lipschitz.staleness import structure
+from .._lipschitz.capture import Captured
+from .._lipschitz.estimates import Estimates, captured_once
 from .._lipschitz.walk import checked_layers, log_lipschitz
 from .._model.running import runnable
 from .._model.selection import Catalogue, Patterns
 from .._model.wrappers import Model, Resolved
-from .._tensors import eagerly, full_precision, widen
+from .._tensors import eagerly, full_precision, under_transform, widen
 from .._terms.memory import Memory
 from .._terms.term import Term
 from .base import Penalty, Use
+
+_LOOK_EVERY = 50  # steps
 
 
 class Lipschitz(Penalty):
@@ -31,7 +35,7 @@ class Lipschitz(Penalty):
 
     Args:
         input_shape: One example's shape, without the batch axis.
-        target: The L from which the penalty pulls.
+        target: The L from which the penalty pulls. It warns if training settles above it.
         every: In a hook, the steps for which one gradient is reused. It costs a copy of the weights.
 
     Raises:
@@ -72,7 +76,22 @@ class Lipschitz(Penalty):
         with full_precision(like.device):
             norms = self._layer_norms(captured, module, selected)
             log = log_lipschitz(captured, module, _Layers(norms), selected)
+        if self.training and torch.is_grad_enabled() and not (under_transform() or is_capturing(like)):
+            self._warn_if_stuck(self._traces.of(module), log)
         return (log - math.log(self.target)).relu().to(like.device, widen(like.new_empty(0)).dtype)
+
+    def _warn_if_stuck(self, cache: dict[str, Any], log: Tensor) -> None:
+        steps = cache["steps"] = cache.get("steps", 0) + self.every
+        if steps % _LOOK_EVERY >= self.every or "has_warned" in cache:
+            return
+        seen = cache["seen"] = [*cache.get("seen", ())[-2:], log.exp().item()]
+        if len(seen) == 3 and min(seen) > 1.05 * self.target and seen[-1] > 0.95 * seen[0]:
+            cache["has_warned"] = True
+            warnings.warn(
+                f"Lipschitz is not reaching its target of {self.target:g}: the bound stays near "
+                f"{seen[-1]:.3g}, because the loss pulls harder. Raise the strength, or scale the loss down.",
+                stacklevel=2,
+            )
 
     def _layer_norms(
         self, captured: Captured, module: nn.Module, selected: list[Tensor]
@@ -90,11 +109,7 @@ class Lipschitz(Penalty):
         return super()._lower(use)._replace(every=self.every)
 
     def _captured(self, module: nn.Module) -> Captured:
-        cache = self._traces.of(module)
-        signature = self.input_shape, structure(module)
-        if cache.get("signature") != signature:
-            cache.update(captured=capture(module, self.input_shape), signature=signature)
-        return cache["captured"]
+        return captured_once(self._traces.of(module), module, self.input_shape)
 
     def _check(self, model: Resolved) -> None:
         module = runnable(model, "Lipschitz")
@@ -106,25 +121,17 @@ class Lipschitz(Penalty):
         )
 
 
-class _Layers:
-    """Follows what `lipschitz_bound` measures for each layer. Until it has their norms, it collects them."""
-
-    is_certain = False
+class _Layers(Estimates):
+    """Until it has the layers' norms, it collects their operators."""
 
     def __init__(self, norms: dict[str, Tensor] | None = None) -> None:
         self.operators: dict[str, Operator] = {}
         self._norms = norms
 
     def dense(self, key: str, matrices: Sequence[Tensor]) -> list[float | Tensor]:
-        return [self._norm(f"{key}/{i}", matrix, None) for i, matrix in enumerate(matrices)]
+        return [self.norm(f"{key}/{index}", matrix) for index, matrix in enumerate(matrices)]
 
-    def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> float | Tensor:
-        if is_written_out(convolution, weight):
-            return self._norm(key, weight, convolution)
-        gain, norm = padding_gain(convolution), self._norm(key, weight, replace(convolution, size=None))
-        return norm if gain == 1 else gain * norm
-
-    def _norm(self, key: str, weight: Tensor, convolution: Convolution | None) -> float | Tensor:
+    def norm(self, key: str, weight: Tensor, convolution: Convolution | None = None) -> float | Tensor:
         if self._norms is not None:
             return self._norms[key]
         self.operators[key] = operator_of(weight, convolution)

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from ..._tensors import widen
 from ..flow import Flow, log_norm
+from ..sorting import COMPARISONS, shared_gains
 from .call import PRODUCT, Call, NoBound, rule, shape_of
 
 
@@ -41,7 +42,33 @@ def _dropout(call: Call) -> Flow:
 
 @rule("cat concat concatenate stack hstack vstack")
 def _concatenation(call: Call) -> Flow:
-    return joined(call["tensors"])
+    apart = joined(call["tensors"])
+    parts = [node for node in call.nodes["tensors"] if isinstance(call.values[node], Flow)]
+    together = _together(call, parts)
+    return apart if together is None else apart.restart(torch.minimum(apart.settle(), together.settle()))
+
+
+def _together(call: Call, nodes: list[fx.Node]) -> Flow | None:
+    """A bound on the nodes side by side, if they share a source."""
+    if "torchreg_gains" not in call.node.meta:
+        call.node.meta["torchreg_gains"] = shared_gains(nodes)
+    gains = call.node.meta["torchreg_gains"] or {}
+    sources = [node for node in gains if isinstance(call.values.get(node), Flow)]
+    is_known = sources and call.node not in gains
+    return joined(call.values[node].times(gains[node]) for node in sources) if is_known else None
+
+
+@rule(" ".join(COMPARISONS))
+def _comparison(call: Call) -> Flow:
+    """The `where` that reads it has the bound."""
+    return call[call.flows("self", "other")[0]]
+
+
+@rule("where")
+def _choice(call: Call) -> Flow:
+    if (flow := _together(call, [call.node])) is None:
+        raise NoBound("it jumps, unless it chooses the larger or the smaller of the two that it compares")
+    return flow
 
 
 def joined(parts: Iterable[Any]) -> Flow:
