@@ -11,7 +11,7 @@ from pathlib import Path
 from . import settings
 from .errors import UserError
 
-STUDIES = ("polynomial", "logistic", "path", "prior", "lipschitz", "compact")
+STUDIES = ("polynomial", "logistic", "path", "prior", "lipschitz", "certified", "compact")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

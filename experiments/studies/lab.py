@@ -1,7 +1,7 @@
 """Training through Lightning, for studies that differ in model, loss and what they measure."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from torch import Tensor, nn
+
+from torchreg.lightning import Constrain, Regularize
 
 from .. import settings
 from ..data import load_source
@@ -23,13 +25,14 @@ _LOGGED_STEPS = 50
 
 @dataclass
 class Recipe:
-    data: Batch | LightningDataModule  # one full batch, or minibatches
-    loss: Callable[[Tensor, Tensor], Tensor]
+    data: Batch | Iterator[Batch] | LightningDataModule  # one full batch, or minibatches
+    loss: Callable[..., Tensor]
     optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
     steps: int
     measure: Callable[[Any], dict[str, float]] = field(default=lambda model: {})
     measure_at: Collection[int] = ()  # besides the last step
     cosine_decay: bool = False
+    runs_the_model: bool = False  # then `loss` takes the model, the inputs and the targets
 
 
 class _Subject(LightningModule):
@@ -42,7 +45,8 @@ class _Subject(LightningModule):
         return self.model(inputs)
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
-        loss = self.recipe.loss(self(batch[0]), batch[1])
+        given = (self.model, *batch) if self.recipe.runs_the_model else (self(batch[0]), batch[1])
+        loss = self.recipe.loss(*given)
         if (self.global_step + 1) % self.trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
             self.log("loss/batch", loss)
         return loss
@@ -68,6 +72,8 @@ class Lab:
 
     def fit(self, label: str, model: nn.Module, recipe: Recipe, callback: Callback | None = None) -> History:
         """Trains the model in place, with its events under `label`."""
+        if isinstance(callback, Regularize | Constrain):
+            callback.verbose = False
         trainer = Trainer(
             logger=logger_in(self.folder / label),
             callbacks=callback,
@@ -76,7 +82,7 @@ class Lab:
             **QUIET,
         )
         subject, data = _Subject(model, recipe), recipe.data
-        batches = data if isinstance(data, LightningDataModule) else itertools.repeat(data, recipe.steps)
+        batches = itertools.repeat(data, recipe.steps) if isinstance(data, tuple) else data
         fit(trainer, subject, train_dataloaders=batches)
         return subject.history
 

@@ -1,6 +1,5 @@
 """Bounds on the Lipschitz constant during training, and the robustness that a small one buys."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
-from torch import Tensor, nn
+from torch import nn
 
 import torchreg
 
@@ -16,6 +15,7 @@ from ..arms import Arm
 from ..data.splits import Problem, Splits
 from ..models import build_model
 from ..plots import panels
+from .attack import certified_accuracy, survives
 from .lab import Lab, Recipe, noisy_digits
 
 _ARMS = ("none", "l2", "spectral", "lipschitz")
@@ -24,27 +24,6 @@ _STEPS = 500
 _MEASURED = (1, 30, 100, 200, 350)
 _RADII = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 _TEST_IMAGES = 500
-_SEARCH_STEPS = 10
-
-
-def _accuracy_within(radius: float, model: nn.Module, x: Tensor, y: Tensor) -> float:
-    """The share of images that stay right while gradient ascent on the loss moves them up to `radius`."""
-    shift, right = torch.zeros_like(x), torch.ones_like(y, dtype=torch.bool)
-    for _ in range(_SEARCH_STEPS + 1):
-        outputs = model(x + shift.requires_grad_())
-        right &= outputs.argmax(1) == y
-        (slope,) = torch.autograd.grad(F.cross_entropy(outputs, y), shift)
-        step = F.normalize(slope.flatten(1), eps=1e-30).view_as(x) * (2.5 * radius / _SEARCH_STEPS)
-        shift = (shift.detach() + step).renorm(2, 0, radius)
-    return right.double().mean().item()
-
-
-@torch.no_grad()
-def _certified(bound: float, model: nn.Module, x: Tensor, y: Tensor) -> list[float]:
-    """No change of norm r can close a lead of more than √2·L·r between two logits."""
-    outputs = model(x)
-    lead = outputs.gather(1, y[:, None])[:, 0] - outputs.scatter(1, y[:, None], -math.inf).amax(1)
-    return [(lead > math.sqrt(2) * bound * radius).double().mean().item() for radius in _RADII]
 
 
 def _one_run(lab: Lab, problem: Problem, arm: Arm, seed: int) -> dict[str, Any]:
@@ -64,8 +43,8 @@ def _one_run(lab: Lab, problem: Problem, arm: Arm, seed: int) -> dict[str, Any]:
         "seed": seed,
         "history": history,
         "layer_norms": [layer["sigma"] for layer in torchreg.summary(model)],
-        "accuracy": [_accuracy_within(radius, model, x, y) for radius in _RADII],
-        "certified_accuracy": _certified(history["lipschitz/upper"][-1], model, x, y),
+        "accuracy": [survives(model, x, y, radius).double().mean().item() for radius in _RADII],
+        "certified_accuracy": certified_accuracy(model, x, y, _RADII),
     }
 
 
@@ -94,6 +73,6 @@ def _draw(runs: list[dict[str, Any]]) -> Figure:
         title="upper (solid) and lower bound", xlabel="step", ylabel="Lipschitz constant", yscale="log"
     )
     attacked.set_title("under the worst change found")
-    certified.set_title("guaranteed by the upper bound")
+    certified.set_title("guaranteed by certified_radius")
     certified.legend(frameon=False)
     return figure

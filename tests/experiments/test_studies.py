@@ -13,6 +13,7 @@ from sklearn.linear_model import ElasticNet, Lasso, LogisticRegression, Ridge
 from tests.support import diabetes
 from torchreg_experiments.cli import main
 from torchreg_experiments.studies import (
+    certified,
     compact,
     lab,
     lipschitz,
@@ -134,3 +135,11 @@ def test_the_compact_studys_rivals_get_the_same_size():
     assert row["macs"] == dense and latency > 0
     runs = [row | {"method": method, "latency_ms": latency} for method in compact.METHODS]
     assert [len(axis.collections) for axis in compact.draw(runs).axes] == [4, 4]
+
+
+def test_certified(monkeypatch):
+    for name, value in {"_SEEDS": (0,), "_STEPS": 60, "_RADII": (0.0, 0.5)}.items():
+        monkeypatch.setattr(certified, name, value)
+    runs = {run["arm"]: run for run in study("certified")["runs"]}
+    assert all((np.array(run["certified_accuracy"]) <= run["accuracy"]).all() for run in runs.values())
+    assert runs["CertifiedLoss"]["certified_accuracy"][1] > runs["none"]["certified_accuracy"][1] + 0.2
