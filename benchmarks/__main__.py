@@ -7,9 +7,13 @@ import torch
 
 from .accelerator import LARGE, large_table
 from .cases import CASES, Bench, Case
+from .certified import cost_table
 from .models import MODELS
 from .steps import SETUPS, step_table
 from .timing import extra_bytes, ratios
+from .whole_run import whole_run_table
+
+_OTHERS = {"regularize": whole_run_table, "certified": cost_table}
 
 
 def weights_table(name: str, cases: list[Case], device: torch.device, budget: float) -> None:
@@ -37,7 +41,7 @@ def weights_table(name: str, cases: list[Case], device: torch.device, budget: fl
 
 
 def main() -> None:
-    usual = [*MODELS, *SETUPS]
+    usual = [*MODELS, *SETUPS, *_OTHERS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--threads", type=int, default=2)
@@ -64,6 +68,8 @@ def main() -> None:
     for name in options.models or [*usual, *(() if options.device.type == "cpu" else LARGE)]:
         if name in LARGE:
             large_table(name, LARGE[name], options.device)
+        elif name in _OTHERS:
+            _OTHERS[name](options.device)
         elif name in SETUPS:
             step_table(name, options.device, options.seconds)
         else:

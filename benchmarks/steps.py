@@ -35,12 +35,11 @@ SETUPS = {
 }
 
 
-def _loss(model: nn.Module, inputs: Tensor) -> Tensor:
+def loss_of(model: nn.Module, inputs: Tensor) -> Tensor:
     return model(inputs).logsumexp(-1).mean()
 
 
-def _hooks(bench: Bench, inputs: Tensor, setup: Setup) -> dict[str, Action]:
-    auto = torchreg.schedules.Auto([inputs], _loss, every=_EVERY)
+def _hooks(bench: Bench, setup: Setup) -> dict[str, Action]:
     hooks = {
         "L2": bench.hook(torchreg.L2(STRENGTH)),
         "L1": bench.hook(torchreg.L1(STRENGTH)),
@@ -49,7 +48,6 @@ def _hooks(bench: Bench, inputs: Tensor, setup: Setup) -> dict[str, Action]:
         "GroupLasso": bench.hook(torchreg.GroupLasso(STRENGTH)),
         "SpectralNorm": bench.hook(torchreg.SpectralNorm(STRENGTH)),
         f"SpectralNorm(every={_EVERY})": bench.hook(torchreg.SpectralNorm(STRENGTH, every=_EVERY)),
-        "L2 with Auto": bench.hook(torchreg.L2(), mode="decoupled", schedule=auto),
     }
     if setup.has_lipschitz_bound:
         shape = setup.batch[1:]
@@ -62,7 +60,7 @@ def _hooks(bench: Bench, inputs: Tensor, setup: Setup) -> dict[str, Action]:
 
 
 def _cycle(hook: Action) -> Action:
-    """As many steps as hold one refresh or probe."""
+    """As many steps as hold one refresh."""
     return lambda: [hook() for _ in range(_EVERY)]
 
 
@@ -73,10 +71,10 @@ def step_table(name: str, device: torch.device, budget: float) -> None:
 
     def step() -> None:
         optimizer.zero_grad()
-        _loss(model, inputs).backward()
+        loss_of(model, inputs).backward()
         optimizer.step()
 
-    hooks = _hooks(bench, inputs, setup)
+    hooks = _hooks(bench, setup)
     actions = {"step": step} | {label: _cycle(hook) for label, hook in hooks.items()}
     for action in actions.values():
         action()
