@@ -117,7 +117,7 @@ def test_weights_that_move_without_the_hook_are_reported():
 
 @quiet
 def test_a_step_with_many_backward_passes_is_not_reported():
-    model, x = mlp(), torch.randn(32, 6)
+    model, x = mlp(), torch.randn(32, 6, dtype=torch.float64)
     optimizer = optim.LBFGS(model.parameters(), 0.01, max_iter=80, tolerance_grad=0, tolerance_change=0)
     attach(L2(1e-3), model, optimizer)
 
