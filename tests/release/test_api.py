@@ -82,7 +82,7 @@ def still_holds(released, current):
     added = new[0][len(old[0]) :] + [keyword for keyword in new[1] if keyword not in old[1]]
     pairs = zip(old[0], new[0], strict=False)  # an argument may gain a default
     is_prefix = len(new[0]) >= len(old[0]) and all(a in (b, (b[0], None)) for a, b in pairs)
-    kept = is_prefix and set(old[1]) <= set(new[1])
+    kept = is_prefix and set(old[1]) <= {*new[1], *((key, None) for key, _ in new[1])}
     return kept and all(default is not None for _, default in added)
 
 
