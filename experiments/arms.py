@@ -18,6 +18,7 @@ from torchreg.schedules import Auto, Controller
 
 from .errors import UserError
 from .settings import Parser, unknown_key
+from .store import OUTPUTS
 
 _KEYS = {
     Regularize: ("penalty", "mode", "schedule", "precondition", "compile"),
@@ -26,7 +27,8 @@ _KEYS = {
 # Left out where they have their default, so that older folders still match.
 _ADDED_AFTER_FORMAT_1 = {"equal": False, "stacked": None, "every": 1, "importance": None, "hold": False}
 _ADDED_AFTER_FORMAT_1 |= {"steps": None, "groups": None, "example_inputs": None, "multiple": 1}
-_RESERVED = ("tuning", "results.json", "curves.png", "tuning.png", "strengths.png")
+_RESERVED = ("tuning", "results.json", *OUTPUTS)
+_CHOOSES = {"penalty": "auto"}  # Regularize()
 # The middle of the first five strengths that --tune tries, two decades in all.
 _TYPICAL: dict[type, float] = {
     torchreg.L1: 1e-3,
@@ -64,14 +66,18 @@ class Arm:
                 f"The arm name {name!r} cannot be its folder's name. Use up to 64 letters, digits and . _ + "
                 f"= -, in quotes if it looks like a number, and none of {', '.join(_RESERVED)}."
             )
-        if written in (None, {}):
-            return cls(name, {})
+        if written in (None, {}, _CHOOSES):
+            return cls(name, written or {})
         if not isinstance(written, dict):
             raise UserError(f"The arm {name!r} must be a mapping, such as {{penalty: {{class_path: L2}}}}.")
         kind = Constrain if "bound" in written or "per" in written else Regularize
         for key in written.keys() - set(_KEYS[kind]):
             raise unknown_key(
                 key, f"the arm {name!r}", _KEYS[kind] if kind is Constrain else [*_KEYS[kind], "bound", "per"]
+            )
+        if written.get("penalty") in (None, "auto"):
+            raise UserError(
+                f"The arm {name!r} needs a penalty such as L2, or `penalty: auto` and no other key."
             )
         spec = {
             key: _expanded(value) if key in ("penalty", "schedule") else value
@@ -99,6 +105,8 @@ class Arm:
         """`prefix` is the model's name within the LightningModule."""
         if not self.spec:
             return None
+        if self.chooses:
+            return Regularize(verbose=False)
         spec, kind = copy.deepcopy(self.spec), Constrain if "bound" in self.spec else Regularize
         for part in _classes(spec):
             for key in {"include", "exclude", "stacked"} & part.get("init_args", {}).keys():
@@ -120,8 +128,12 @@ class Arm:
         return any("input_shape" in _required(part["class_path"]) for part in _classes(self.spec))
 
     @property
+    def chooses(self) -> bool:
+        return self.spec == _CHOOSES
+
+    @property
     def is_auto(self) -> bool:
-        return issubclass(self._class_of("schedule"), torchreg.schedules.Auto)
+        return self.chooses or issubclass(self._class_of("schedule"), torchreg.schedules.Auto)
 
     @property
     def is_weight_decay(self) -> bool:
@@ -129,18 +141,20 @@ class Arm:
 
     def with_auto(self, input_shape: tuple[int, ...]) -> "Arm":
         """A constraint has no strength to find, and another controller has a goal of its own."""
-        if not self.spec or "bound" in self.spec or issubclass(self._class_of("schedule"), Controller):
+        is_steered = self.chooses or issubclass(self._class_of("schedule"), Controller)
+        if not self.spec or "bound" in self.spec or is_steered:
             return self
         return Arm.parse(self.name, self.spec | {"schedule": "Auto"}, input_shape)
 
     @property
     def strength(self) -> float:
-        return self.spec["penalty"].get("init_args", {}).get("strength", 1.0) if self.spec else 0.0
+        is_given = self.spec and not self.chooses
+        return self.spec["penalty"].get("init_args", {}).get("strength", 1.0) if is_given else 0.0
 
     @property
     def knob(self) -> str | None:
         """What --tune searches. A controller finds its own strength."""
-        if not self.spec or issubclass(self._class_of("schedule"), _FIND_THEIR_OWN_STRENGTH):
+        if not self.spec or self.chooses or issubclass(self._class_of("schedule"), _FIND_THEIR_OWN_STRENGTH):
             return None
         if "bound" in self.spec:
             return "bound"
@@ -169,6 +183,12 @@ class Arm:
 
     def code(self) -> list[str]:
         """Lines for a plain loop, with the Lightning form in a comment."""
+        if self.chooses:
+            return [
+                "import torchreg",
+                "torchreg.regularize(model, optimizer, val_loader, loss)",
+                "# In Lightning, use the callback torchreg.lightning.Regularize()",
+            ]
         kind = Constrain if "bound" in self.spec else Regularize
         options = "".join(
             f", {text}" for text in _arguments(kind, self.spec | {"penalty": None}, skip="penalty")

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from torch.nn.parameter import is_lazy
 
-from . import plots, preflight, report, tuning
+from . import plots, preflight, report, tuning, winner
 from .arms import Arm
 from .data.loaders import Loaders
 from .data.splits import Problem
@@ -22,11 +22,11 @@ from .importing import search_current_folder
 from .models import has_own_steps
 from .outcome import Comparison
 from .problems import make_problem
-from .records import Run
 from .settings import Settings
 from .store import Store, default_folder, stored_arms
-from .training import train
+from .training import Trained, train, try_a_step
 from .verdict import Score, ranking
+from .yardsticks import yardsticks
 
 _TINY = 5e6  # inputs × parameters; below this, waking a second thread costs more than it saves
 
@@ -52,7 +52,11 @@ def run_comparison(
         torch.set_num_threads(1)
     arms, notes = preflight.checked_arms(problem, options, has_own_steps(sample))
     if has_own_steps(sample):
-        notes.insert(0, f"{settings.model} is trained by its own steps, loss and optimizers.")
+        notes.insert(
+            0,
+            f"{settings.model} is trained by its own steps, loss and optimizers. No yardstick can be held to "
+            "that loss, so none is shown.",
+        )
     if settings.monitor:
         notes.append(f"Runs are judged by the {settings.monitor_mode}imum of {settings.monitor}.")
     is_named = model is None and data is None
@@ -64,27 +68,35 @@ def run_comparison(
         "runs",
         TimeElapsedColumn(),
     )
+    for line in filter(None, [report.describe(store.results), problem.note, *notes]):
+        console.print(line)
+    rivals = store.results.get("yardsticks")
+    if rivals is None and isinstance(problem, Problem) and not has_own_steps(sample):
+        rivals = yardsticks(problem)
     with store.opened():
-        for line in filter(None, [report.describe(store.results), problem.note, *notes]):
-            console.print(line)
+        store.results["yardsticks"] = rivals or []
         if done := len(store.results["runs"]) + len(store.results["trials"]):
             console.print(f"{store.folder} has {done} finished runs, which are kept.")
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
             arms = _Runner(problem, options, store, progress).run_all(arms)
+        ranked = ranking(store.results, arms)
         if first_rank:
+            winner.crown(store.folder, problem, ranked)
             _draw(store, arms)
-    ranked, text = ranking(store.results, arms), report.text(store.results, store.folder, arms)
+    text, trained = report.text(store.results, store.folder, arms), None
     if prints:
         console.print(text)
-    return Comparison(
-        store.results["runs"], ranked[0].arm.name if ranked else None, store.folder, text.lstrip()
-    )
+    elif first_rank and winner.has_model(store.folder):
+        fresh = try_a_step(problem, Arm("none", {}), options) if has_own_steps(sample) else sample
+        trained = winner.with_weights(fresh, store.folder)
+    best = ranked[0].arm.name if ranked else None
+    return Comparison(store.results["runs"], best, store.folder, text.lstrip(), trained)
 
 
 def _open_store(
     problem: Problem | Loaders, arms: list[Arm], own_steps: bool, is_named: bool, writes: bool
 ) -> tuple[list[Arm], Store]:
-    """A folder from before weight decay was a default arm goes on without that arm."""
+    """A folder from a release with fewer default arms goes on with those."""
     settings = problem.settings
     examples = problem.sizes() | {"fingerprint": problem.fingerprint}
 
@@ -99,9 +111,10 @@ def _open_store(
             "runs", f"compare-{uuid.uuid4().hex[:8]}"
         ), config
 
-    older = [arm for arm in arms if not arm.is_weight_decay]
-    if settings.has_default_arms and stored_arms(located(older)[0]) == [arm.name for arm in older]:
-        arms = older
+    second = [arm for arm in arms if not arm.chooses]
+    for older in ([arm for arm in second if not arm.is_weight_decay], second):
+        if settings.has_default_arms and stored_arms(located(older)[0]) == [arm.name for arm in older]:
+            arms = older
     return arms, Store(*located(arms), examples, writes=writes)
 
 
@@ -134,7 +147,10 @@ class _Runner:
             for arm in arms:
                 if not self.store.find("runs", arm=arm.name, seed=seed):
                     folder = self.store.fresh_run_folder(arm.name, seed)
-                    self.store.add("runs", self._train(arm, seed, f"{arm.name}, seed {seed}", folder))
+                    run, weights = self._train(arm, seed, f"{arm.name}, seed {seed}", folder)
+                    if weights is not None and self.store.writes:
+                        winner.keep_candidate(folder, weights)
+                    self.store.add("runs", run)
                 self.done += 1
         return arms
 
@@ -158,13 +174,13 @@ class _Runner:
                     warnings.filterwarnings("ignore", ".*has (zeroed|flattened)")
                     run = self._train(
                         arm.tuned(value), seed, f"{arm.name}, {arm.knob} {value:g}, seed {seed}", None
-                    )
+                    ).run
                 trial = self.store.add("trials", keys | {"val_loss": run["val_loss"], key: run[key]})
             losses.append(math.inf if trial[key] is None else score.sign * trial[key])
             self.done += 1
         return statistics.fmean(losses)
 
-    def _train(self, arm: Arm, seed: int, label: str, folder: Path | None) -> Run:
+    def _train(self, arm: Arm, seed: int, label: str, folder: Path | None) -> Trained:
         self.planned = max(self.planned, self.done + 1)
         self.progress.update(self.task, description=label, completed=self.done, total=self.planned)
         if self.progress.disable:  # in a log file, a line per run stands in for the bar

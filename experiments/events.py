@@ -3,12 +3,16 @@
 import shlex
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
@@ -34,6 +38,13 @@ def logger_in(folder: Path) -> TensorBoardLogger:
     return TensorBoardLogger(folder, name="", version="", default_hp_metric=False, max_queue=1000)
 
 
+@contextmanager
+def scratch_logger() -> Iterator[TensorBoardLogger]:
+    """For a run that keeps nothing, since a module's own callbacks and logging may need a logger."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        yield logger_in(Path(scratch))
+
+
 def with_cosine_decay(optimizer: torch.optim.Optimizer, steps: int) -> dict[str, Any]:
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
@@ -48,6 +59,23 @@ def fit(trainer: Trainer, module: LightningModule, **data: Any) -> None:
         raise
     except MisconfigurationException as error:
         raise UserError(f"Lightning refuses this set-up: {error}") from None
+
+
+@contextmanager
+def as_in_validation(module: LightningModule) -> Iterator[None]:
+    """In eval mode, with nothing logged."""
+    trainer, modes = module.trainer, {part: part.training for part in module.modules()}
+    stage, loggers = trainer.state.stage, trainer.loggers
+    module.eval()
+    trainer.validating = True  # a DataModule's transfer hooks ask this before they augment
+    trainer.loggers = [DummyLogger() for _ in loggers]
+    try:
+        yield
+    finally:
+        trainer.state.stage, trainer.loggers = stage, loggers
+        module.train(modes[module])  # an override may undo what its eval did
+        for part, mode in modes.items():
+            part.training = mode
 
 
 def log_histograms(logger: TensorBoardLogger, model: nn.Module, epoch: int) -> None:

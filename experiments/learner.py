@@ -1,5 +1,6 @@
 """The built-in training of a plain nn.Module: cross-entropy or mean squared error."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 
 from .data.examples import Batch
 from .data.splits import Problem, Splits
-from .events import with_cosine_decay
+from .events import as_in_validation, with_cosine_decay
+from .measures import Evaluation, Predictions, measure, monitored
 
-MONITORS = {"val_loss": "loss", "loss/val": "loss", "val_accuracy": "accuracy", "accuracy/val": "accuracy"}
+_Measured = tuple[tuple[float, float, int], Tensor, Tensor]  # (loss, correct, count), outputs and targets
 
 
 def data_loss(problem: Problem, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -19,6 +21,17 @@ def data_loss(problem: Problem, outputs: Tensor, targets: Tensor) -> Tensor:
     if problem.task == "regression":
         return F.mse_loss(outputs, targets.to(outputs).reshape(outputs.shape))
     return F.cross_entropy(outputs, targets.flatten().long())
+
+
+def predictions_of(splits: Splits, outputs: Tensor, targets: Tensor) -> Predictions:
+    outputs, targets = outputs.cpu().double(), targets.cpu()
+    if splits.problem.task == "classification":
+        return Predictions(outputs.softmax(1).numpy(), targets.flatten().long().numpy())
+    scale = splits.scaling and splits.scaling.targets
+    unit = float(scale.spread) if scale else splits.problem.source.target_unit
+    return Predictions(
+        *(unit * part.double().reshape(len(targets), -1).numpy() for part in (outputs, targets))
+    )
 
 
 def make_optimizer(problem: Problem, model: nn.Module) -> torch.optim.Optimizer:
@@ -45,41 +58,45 @@ class Learner(LightningModule):
         return with_cosine_decay(optimizer, int(self.trainer.estimated_stepping_batches))
 
     @torch.no_grad()
-    def evaluate(self, splits: list[str]) -> dict[str, float]:
+    def evaluate(self, splits: list[str]) -> Evaluation:
         """The data loss in eval mode, as exact means over all ranks."""
-        trainer, modes = self.trainer, {module: module.training for module in self.modules()}
+        trainer, monitor = self.trainer, monitored(self.problem.settings.monitor or "")
         if trainer.world_size > 1:  # each rank has its own running statistics
             for buffer in self.buffers():
                 torch.distributed.broadcast(buffer, 0)
-        self.eval()
-        trainer.validating = True  # a DataModule's transfer hooks ask this before they augment
-        metrics = {}
-        with torch.random.fork_rng([]):  # measuring must not move the stream that dropout draws from
+        metrics, predictions = {}, {}
+        # Measuring must not move the stream that dropout draws from.
+        with torch.random.fork_rng([]), as_in_validation(self):
             for split in splits:
-                loss, correct, count = trainer.strategy.reduce(self._totals(split), reduce_op="sum").tolist()
+                totals, outputs, targets = zip(*self._on_all_ranks(list(self._batches(split))), strict=True)
+                loss, correct, count = map(sum, zip(*totals, strict=True))
                 metrics[f"loss/{split}"] = loss / count
                 if self.problem.task == "classification":
                     metrics[f"accuracy/{split}"] = correct / count
-                if monitor := self.problem.settings.monitor:
-                    metrics[f"monitor/{split}"] = metrics[f"{MONITORS[monitor]}/{split}"]
-        trainer.training = True
-        for module, mode in modes.items():
-            module.training = mode
-        return metrics
+                if split != "train":
+                    predictions[split] = predictions_of(self.splits, torch.cat(outputs), torch.cat(targets))
+                if f"{monitor}/{split}" in metrics:
+                    metrics[f"monitor/{split}"] = metrics[f"{monitor}/{split}"]
+                elif monitor and split != "train":
+                    metrics[f"monitor/{split}"] = measure(monitor, predictions[split])
+        return Evaluation(metrics, predictions)
 
-    def _totals(self, split: str) -> Tensor:
-        precision, totals = self.trainer.precision_plugin, []
+    def _batches(self, split: str) -> Iterator[_Measured]:
+        precision, kept = self.trainer.precision_plugin, 0 if split == "train" else None
         for batch in self.splits.evaluation_batches(split, self.global_rank, self.trainer.world_size):
             batch = self.splits.on_before_batch_transfer(precision.convert_input(batch), 0)
             inputs, targets = self.splits.on_after_batch_transfer([part.to(self.device) for part in batch], 0)
             with precision.forward_context():
                 outputs = self(inputs)
             loss = len(inputs) * data_loss(self.problem, outputs, targets).item()
-            correct = (
-                (outputs.argmax(1) == targets.flatten()).sum().item()
-                if self.problem.task == "classification"
-                else 0
-            )
-            totals.append([loss, correct, len(inputs)])
-        sums = torch.tensor(totals, dtype=torch.float64).reshape(-1, 3).sum(0)
-        return sums.to(self.device) if self.trainer.world_size > 1 else sums
+            is_classifier = self.problem.task == "classification"
+            correct = (outputs.argmax(1) == targets.flatten()).sum().item() if is_classifier else 0
+            outputs, targets = (part[:kept].to("cpu", copy=True) for part in (outputs, targets))
+            yield (loss, correct, len(inputs)), outputs, targets
+
+    def _on_all_ranks(self, own: list[_Measured]) -> list[_Measured]:
+        if self.trainer.world_size == 1:
+            return own
+        shares: list[list[_Measured]] = [[]] * self.trainer.world_size
+        torch.distributed.all_gather_object(shares, own)
+        return [batch for share in shares for batch in share]

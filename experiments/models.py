@@ -65,6 +65,10 @@ def _as_photograph(module: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
     return nn.functional.interpolate(images, scale_factor=float(factor)) if factor > 1 else images
 
 
+def is_built_in(name: str) -> bool:
+    return name.isidentifier()
+
+
 def own_factory(name: str, given: Any = None) -> Callable[..., Any] | None:
     """What builds the user's own model, or None for one that has a short name."""
     if isinstance(given, nn.Module):
@@ -73,7 +77,7 @@ def own_factory(name: str, given: Any = None) -> Callable[..., Any] | None:
         raise UserError(
             f"model is a {type(given).__name__}. Give a name, an nn.Module or a function that builds one."
         )
-    return given or (None if name.isidentifier() else resolve(name, _CHOICES))
+    return given or (None if is_built_in(name) else resolve(name, _CHOICES))
 
 
 def has_own_steps(model: object) -> bool:
@@ -85,10 +89,13 @@ def build_model(problem: Problem | Loaders, seed: int) -> nn.Module:
     """The same initial weights for every arm of a seed."""
     name, arguments = problem.settings.model, problem.settings.model_args
     seed_everything(seed, verbose=False)
-    if problem.factory is None:
-        assert isinstance(problem, Problem)
-        return _named(name, arguments, problem)
-    model = build(name, problem.factory, arguments, problem.offered)
+    return make_model(name, problem.factory, arguments, problem.offered)
+
+
+def make_model(
+    name: str, factory: Callable[..., Any] | None, arguments: dict[str, Any], offered: dict[str, Any]
+) -> nn.Module:
+    model = _named(name, arguments, offered) if factory is None else build(name, factory, arguments, offered)
     if not isinstance(model, nn.Module):
         raise UserError(f"{name} gave a {type(model).__name__}, not an nn.Module.")
     return model
@@ -99,23 +106,23 @@ def check_size(problem: Problem) -> None:
     name, arguments = problem.settings.model, problem.settings.model_args
     if problem.factory is None and (name in ("mlp", "cnn") or arguments) and not name.startswith("regnet"):
         with torch.device("meta"):  # which RegNet's constructor cannot run on
-            size = sum(p.numel() for p in _named(name, arguments, problem).parameters())
+            size = sum(p.numel() for p in _named(name, arguments, problem.offered).parameters())
         if size > _MOST_PARAMETERS:
             raise UserError(f"{name} would have {size:,} parameters, over the limit of {_MOST_PARAMETERS:,}.")
 
 
-def _named(name: str, arguments: dict[str, Any], problem: Problem) -> nn.Module:
+def _named(name: str, arguments: dict[str, Any], offered: dict[str, Any]) -> nn.Module:
     if name in ("mlp", "cnn"):
-        return build(name, mlp if name == "mlp" else cnn, arguments, problem.offered)
+        return build(name, mlp if name == "mlp" else cnn, arguments, offered)
     import torchvision
 
     if name not in torchvision.models.list_models(torchvision.models):
         raise UserError(f"Unknown model {name!r}. Give {_CHOICES}.")
-    _image_shape(problem.input_shape, name)
+    _image_shape(offered["input_shape"], name)
     one_output = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
     try:
         model = torchvision.models.get_model(
-            name, **{"num_classes": problem.outputs} | one_output | arguments
+            name, **{"num_classes": offered["num_classes"]} | one_output | arguments
         )
     except Exception as error:
         raise UserError(f"Cannot build {name} with model_args {arguments}: {error}") from None

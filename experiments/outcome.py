@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass(frozen=True, repr=False)
@@ -15,12 +18,15 @@ class Comparison:
             penalty stands for early stopping.
         folder: Where the results, the pictures and the TensorBoard events are.
         text: The tables and the verdict.
+        model: That arm's network from the first seed, at the epoch that was ranked, in eval mode on the CPU.
+            None if the folder has no weights.
     """
 
     runs: list[dict[str, Any]]
     best: str | None
     folder: Path
     text: str
+    model: "nn.Module | None" = None
 
     def __repr__(self) -> str:
         return self.text

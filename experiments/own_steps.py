@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch.overrides import TorchFunctionMode
 
 from .data.examples import listed
 from .errors import UserError
-from .events import QUIET
+from .events import QUIET, as_in_validation, scratch_logger
+from .measures import Evaluation
 
 
 class OwnSteps:
@@ -26,39 +29,36 @@ class OwnSteps:
             reason = f"--monitor {monitor}" if monitor else "Manual optimisation"
             raise UserError(f"{reason} needs a validation_step, and {type(module).__name__} has none.")
 
-    def evaluate(self, splits: list[str]) -> dict[str, float]:
+    def evaluate(self, splits: list[str]) -> Evaluation:
         metrics = {}
         for split in splits:
             batches = self._data.evaluation_batches(split)
-            with isolate_rng(include_cuda=self._module.device.type == "cuda"):
+            # A lambda in the copy still calls the module's own layers.
+            with isolate_rng(include_cuda=self._module.device.type == "cuda"), as_in_validation(self._module):
                 if self._module.automatic_optimization:
                     metrics[f"loss/{split}"] = self._training_loss(batches)
                 if not self._module.automatic_optimization or (self._monitor and split != "train"):
                     for kind, value in self._validated(batches).items():
                         metrics[f"{kind}/{split}"] = value
-        return metrics
-
-    def _copy(self) -> LightningModule:
-        try:
-            return copy.deepcopy(self._module)
-        except (RuntimeError, TypeError) as error:
-            raise UserError(f"compare measures a copy of the module, and cannot make one: {error}") from None
+        return Evaluation(metrics, {})
 
     def _training_loss(self, batches: Iterable[Any]) -> float:
         """What training_step returns in eval mode, as a mean over the examples."""
-        trainer, module, mean = self._module.trainer, self._copy().eval().requires_grad_(False), _Mean()
+        trainer, module, mean = (
+            self._module.trainer,
+            copy_of(self._module).eval().requires_grad_(False),
+            _Mean(),
+        )
         module.trainer = trainer
         for part in module.modules():
             if isinstance(part, LightningModule):
                 vars(part)["log"] = lambda *args, **kwargs: None
         takes_an_index = len(inspect.signature(module.training_step).parameters) > 1
-        stage, trainer.validating = trainer.state.stage, True  # transfer hooks ask this before they augment
         for index, batch in enumerate(batches):
             batch = self._module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
             batch = trainer.strategy.batch_to_device(batch)
             with trainer.precision_plugin.train_step_context():
                 mean.add(module.training_step(*((batch, index) if takes_an_index else (batch,))), batch)
-        trainer.state.stage = stage
         if not mean.count:
             raise UserError("training_step returned no loss for any batch.")
         return mean.total / mean.count
@@ -69,17 +69,21 @@ class OwnSteps:
         vars(data)["val_dataloader"] = lambda: batches
         options = {key: value for key, value in QUIET.items() if key.startswith("enable")}
         device = self._module.device
-        trainer = Trainer(
-            strategy=SingleDeviceStrategy(device),
-            accelerator=device.type,
-            devices=1,
-            precision=self._precision,
-            logger=False,
-            callbacks=mean,
-            inference_mode=False,
-            **options,
-        )
-        logged: dict[str, float] = dict(*trainer.validate(self._copy(), datamodule=data, verbose=False))
+        module = copy_of(self._module)
+        # They would build fresh layers.
+        vars(module).update(setup=lambda stage: None, configure_model=lambda: None)
+        with scratch_logger() as logger:
+            trainer = Trainer(
+                strategy=SingleDeviceStrategy(device),
+                accelerator=device.type,
+                devices=1,
+                precision=self._precision,
+                logger=logger,
+                callbacks=mean,
+                inference_mode=False,
+                **options,
+            )
+            logged: dict[str, float] = dict(*trainer.validate(module, datamodule=data, verbose=False))
         found = {}
         if self._monitor:
             if self._monitor not in logged:
@@ -94,6 +98,29 @@ class OwnSteps:
                 )
             found["loss"] = mean.total / mean.count if mean.count else losses[0]
         return found
+
+
+class _WithoutGraphs(TorchFunctionMode):
+    """PyTorch refuses to copy a tensor that has a graph, such as a loss that a module keeps for its logs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
+
+
+def copy_of(module: LightningModule) -> LightningModule:
+    """An attribute that cannot be copied, such as an open file, is shared."""
+    with _WithoutGraphs():
+        with suppress(RuntimeError, TypeError):
+            return copy.deepcopy(module)
+        shared, parts = {}, {id(part): part for part in module.modules()}
+        for value in (value for part in parts.values() for value in part.__getstate__().values()):
+            try:
+                copy.deepcopy(value, dict(parts))
+            except (RuntimeError, TypeError):
+                shared[id(value)] = value
+        return copy.deepcopy(module, shared)
 
 
 class _Mean(Callback):

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from .arms import Arm
 from .report import describe
-from .verdict import Score, ranking, verdict
+from .verdict import Score, ranked_yardsticks, ranking, verdict
 
 _LOSSES = {"regression": "mean squared error", "classification": "cross-entropy", None: "loss"}
 TRAIN, TEST = "tab:blue", "tab:orange"
@@ -64,7 +64,12 @@ def curves(results: dict[str, Any]) -> Figure:
 def tuning(results: dict[str, Any], arms: list[Arm]) -> Figure:
     score, ranked = Score.of(results["config"]), ranking(results, arms)
     figure, axes = panels(len(results["tuned"]), 3, (3.6, 3.0), sharey=True)
-    figure.suptitle("\n".join(verdict(ranked, score)), parse_math=False, fontsize=11)
+    figure.suptitle(
+        "\n".join(verdict(ranked, score, ranked_yardsticks(results))),
+        parse_math=False,
+        wrap=True,
+        fontsize=11,
+    )
     reported = {candidate.arm.name: candidate.mean for candidate in ranked}
     shown = list(reported.values())
     for axis, (arm, chosen) in zip(axes, results["tuned"].items(), strict=True):

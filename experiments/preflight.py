@@ -15,10 +15,11 @@ from .data.loaders import Loaders
 from .data.splits import Problem
 from .errors import UserError
 from .events import QUIET
-from .learner import MONITORS, make_optimizer
+from .learner import make_optimizer
+from .measures import monitored, names_for
 from .models import check_size, has_own_steps
 from .settings import Parser
-from .training import ready_model, train
+from .training import ready_model, try_a_step
 
 _OURS = {"logger", "callbacks", "use_distributed_sampler", "fast_dev_run", "barebones", "overfit_batches"}
 _POSITIVE = (
@@ -72,9 +73,10 @@ def checked_model(problem: Problem | Loaders) -> torch.nn.Module:
     if isinstance(problem, Loaders) or has_own_steps(model):
         return model
     inputs, targets = problem.example
-    known = [key for key, kind in MONITORS.items() if kind == "loss" or problem.task == "classification"]
-    if monitor and monitor not in known:
-        raise UserError(f"This {problem.task} has no metric {monitor!r}. Use one of: {', '.join(known)}.")
+    known = ["loss", *names_for(problem.task)]
+    if monitor and monitored(monitor) not in known:
+        choices = ", ".join(f"val_{name}" for name in known)
+        raise UserError(f"This {problem.task} has no metric {monitor!r}. Use one of: {choices}.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError(f"{name} has no parameters to train.")
     try:
@@ -106,33 +108,26 @@ def checked_arms(
     if len({str(name).casefold() for name in settings.arms}) < len(settings.arms):
         raise UserError("Two arm names differ only in case, so they could share a folder. Rename one.")
     if own_steps:
-        _try_a_step(Arm("none", {}), problem, options)
+        try_a_step(problem, Arm("none", {}), options)
     input_shape = problem.input_shape or (1,)
     for name, spec in settings.arms.items():
         arm = Arm.parse(name, spec, input_shape)
         arm = arm.with_auto(input_shape) if settings.auto else arm
         try:
-            if own_steps and arm.spec:
-                _try_a_step(arm, problem, options)
+            if (own_steps and arm.spec) or arm.chooses:
+                try_a_step(problem, arm, options)
             elif isinstance(problem, Problem) and arm.spec:
                 _try_attaching(arm, problem)
         except (ValueError, TypeError) as error:
             reason = str(error)
             if arm.reads_the_graph and problem.input_shape is None:
                 reason = "It needs a model of one float tensor. Give it an input_shape if this is one."
-            if not (settings.has_default_arms and (arm.reads_the_graph or own_steps)):
+            if not (settings.has_default_arms and (arm.reads_the_graph or arm.chooses or own_steps)):
                 raise UserError(f"In the arm {name!r}: {reason}") from None
             notes.append(f"The {name} arm is left out. {reason.split('. ')[0].rstrip('.')}.")
         else:
             arms.append(arm)
     return arms, notes
-
-
-def _try_a_step(arm: Arm, problem: Problem | Loaders, options: dict[str, Any]) -> None:
-    """Only training shows what a module's own optimizers and batches allow."""
-    alone = {key: value for key, value in options.items() if key not in ("strategy", "num_nodes", "devices")}
-    brief = {"max_epochs": 1, "limit_train_batches": 1, "limit_val_batches": 0, "val_check_interval": None}
-    train(problem, arm, 0, alone | brief, None, lambda: None, measures=not arm.spec)
 
 
 def _try_attaching(arm: Arm, problem: Problem) -> None:
@@ -142,7 +137,7 @@ def _try_attaching(arm: Arm, problem: Problem) -> None:
         torchreg.constrain(
             callback.penalty, model, optimizer, bound=callback.bound, per=callback.per, equal=callback.equal
         )
-    elif callback is not None:
+    elif callback is not None and callback.penalty is not None:
         options = {
             "mode": callback.mode,
             "schedule": None if arm.is_auto else callback.schedule,

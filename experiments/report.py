@@ -1,11 +1,16 @@
 """What a comparison prints."""
 
+import math
+import shlex
 import statistics
 from pathlib import Path
 
 from .arms import Arm
 from .events import tensorboard_command
-from .verdict import Candidate, Record, Score, ranking, verdict
+from .measures import MEASURES, names_for
+from .models import is_built_in
+from .verdict import Candidate, Entry, Record, Score, ranked_yardsticks, ranking, verdict
+from .winner import WEIGHTS, has_model, read_description
 
 
 def describe(results: Record) -> str:
@@ -18,11 +23,15 @@ def describe(results: Record) -> str:
 
 
 def _spread(records: list[Record], key: str, *, percent: bool = False) -> str:
-    values = [record[key] * (100 if percent else 1) for record in records if record[key] is not None]
+    values = [record[key] * (100 if percent else 1) for record in records if record.get(key) is not None]
     if not values:
         return "–"
     mean = statistics.fmean(values)
-    style = ".1f" if percent else ".3f" if abs(mean) < 100 else ".3g"
+    # Three digits or more, in whatever units the target has.
+    decimals = (
+        1 if percent else 3 if key.endswith("_r2") or not mean else 2 - math.floor(math.log10(abs(mean)))
+    )
+    style = f",.{max(decimals, 3 if abs(mean) < 100 and not percent else 0)}f"
     return f"{mean:{style}}" + (f" ± {statistics.stdev(values):{style}}" if len(values) > 1 else "")
 
 
@@ -76,27 +85,58 @@ def _tables(results: Record, arms: list[Arm]) -> list[str]:
     ]
 
 
-def _ranking_table(ranked: list[Candidate], score: Score) -> list[str]:
-    rows = [["arm", score.label, "on test"]]
-    rows += [
-        [c.label, *(_spread(c.records, f"{split}_{score.kind}") for split in ("val", "test"))] for c in ranked
+def _ranking_table(entries: list[Entry], score: Score, task: str | None) -> list[str]:
+    measures = [(f"test_{name}", MEASURES[name].heading) for name in names_for(task)]
+    columns = [(f"val_{score.kind}", score.label), (f"test_{score.kind}", "on test"), *measures]
+    rows = [["arm or (yardstick)", *(heading for _, heading in columns)]]
+    for entry in sorted(entries, key=lambda entry: score.sign * entry.mean):
+        label = entry.label if isinstance(entry, Candidate) else f"({entry.label})"
+        rows.append(
+            [label, *(_spread(entry.records, key, percent="%" in heading[-1]) for key, heading in columns)]
+        )
+    return (
+        ["\nRanked on validation data. The other columns are on test data.", *_columns(rows)]
+        if entries
+        else []
+    )
+
+
+def _kept_model(folder: Path) -> list[str]:
+    if not has_model(folder):
+        return []
+    stored = read_description(folder)
+    lines = [
+        f"{folder / WEIGHTS} is {stored['arm']} on seed {stored['seed']} at epoch {stored['epoch']}, with a "
+        f"test loss of {stored['scores']['test_loss']:.4g}."
     ]
-    return ["\nRanked on validation data", *_columns(rows)] if ranked else []
+    if "target" in stored:
+        own = "" if is_built_in(stored["model"]) else f" --model {shlex.quote(stored['model'])}"
+        new = "new.csv" if "columns" in stored else "new-images/"
+        lines.append(f"  torchreg predict {shlex.quote(str(folder))} {new} --out predictions.csv{own}")
+    return lines
 
 
 def text(results: Record, folder: Path, arms: list[Arm]) -> str:
-    ranked, score = ranking(results, arms), Score.of(results["config"])
-    lines = [*_tables(results, arms), *_ranking_table(ranked, score), ""]
+    config, ranked, yardsticks = results["config"], ranking(results, arms), ranked_yardsticks(results)
+    score = Score.of(config)
+    lines = [*_tables(results, arms), *_ranking_table([*ranked, *yardsticks], score, config["task"]), ""]
     for arm in arms:
         if seeds := [run["seed"] for run in _runs(results, arm.name, "diverged")]:
             lines.append(f"{arm.name} diverged on seeds {seeds}, which the tables leave out.")
         if tuned := results["tuned"].get(arm.name):
             edge = ", still at the edge of the search" if tuned["at_edge"] else ""
             lines.append(f"{arm.name}: tuned {tuned['knob']} {tuned['value']:g}{edge}")
-    lines += verdict(ranked, score)
+    lines += [*verdict(ranked, score, yardsticks), *_kept_model(folder)]
     lines += [f"Curves and figures are in {folder}. To explore them:", f"  {tensorboard_command(folder)}"]
     penalised = [candidate for candidate in ranked if candidate.arm.spec]
-    if penalised and (results["config"]["tune"] or results["config"].get("auto")):
-        role = "the recommended arm" if penalised[0] is ranked[0] else "the runner-up to early stopping"
-        lines += ["", f"# The code of {penalised[0].label}, {role}:", *penalised[0].arm.code()]
+    for candidate in penalised:
+        if candidate is ranked[0]:
+            role = "the recommended arm"
+        elif candidate is penalised[0]:
+            role = "the runner-up to early stopping"
+        elif candidate.arm.chooses:
+            role = "which has no strength to tune"
+        else:
+            continue
+        lines += ["", f"# The code of {candidate.label}, {role}:", *candidate.arm.code()]
     return "\n".join(lines)

@@ -16,8 +16,8 @@ TORCHVISION_DATA = {"fashion-mnist": "FashionMNIST", "mnist": "MNIST", "cifar10"
 _PRESETS = Path(__file__).parent / "presets"
 _LIMITS = {"image_size": 2048, "lr": 1e30}
 _MOST_ARMS = 100
-_HIGHER_IS_BETTER = re.compile(r"(?i)^(?!.*(loss|err)).*(acc|auc|auroc|f1|precision|recall|r2|iou|dice)")
-_ADDED_AFTER_FORMAT_1 = ("auto", "target", "monitor", "monitor_mode")
+_HIGHER_IS_BETTER = re.compile(r"(?i)^(?!.*(loss|err)).*(acc|auc|auroc|f1|precision|recall|r2|r²|iou|dice)")
+_ADDED_AFTER_FORMAT_1 = ("auto", "target", "monitor", "monitor_mode", "keep_columns")
 
 
 def _flag(help: str) -> Any:
@@ -34,6 +34,7 @@ class Settings:
     data_dir: str = _flag("Where torchvision's data sets are read from or downloaded to.")
     data_args: dict[str, Any] = _flag("Arguments of your LightningDataModule, as in --data-args.root=x.")
     target: str | None = _flag("The column of a CSV file to predict.")
+    keep_columns: list[str] | None = _flag("Columns to learn from although they seem to number the rows.")
     task: Literal["classification", "regression"] | None = _flag("By default, float targets mean regression.")
     train_size: int | None = _flag(
         "Training examples: 300 for digits, 2000 for torchvision's sets, else all."
@@ -57,7 +58,8 @@ class Settings:
     tune_seeds: list[int] = _flag("The seeds of that search.")
     auto: bool = _flag("Each arm finds its own strength while it trains.")
     monitor: str | None = _flag(
-        "What runs are judged by: val_accuracy, or a metric that your validation_step logs."
+        "What runs are judged by: val_accuracy, val_balanced_accuracy, val_auc, val_rmse, val_r2, or a "
+        "metric that your validation_step logs."
     )
     monitor_mode: Literal["min", "max"] | None = _flag(
         "By default, max for a name such as accuracy, f1 or auc."

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from .errors import UserError
 
 FORMAT = 1
+OUTPUTS = ("curves.png", "tuning.png", "strengths.png", "model.pt", "model.json")
 _KEYS = {
     "runs": {
         "arm",
@@ -38,14 +39,19 @@ def _check_records(results: dict[str, Any]) -> None:
         raise KeyError("tuned")
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    """Whole or not at all, even if the process is killed."""
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
-        json.dump(content, file, indent=1, allow_nan=False)
-        file.flush()
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """A draft that then takes the file's place: whole or not at all, even if the process is killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    yield (draft := path.with_name(f".{path.name}.draft"))
+    with draft.open("r+b") as file:
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with written_whole(path) as draft:
+        draft.write_text(json.dumps(content, indent=1, allow_nan=False), encoding="utf-8")
 
 
 def default_folder(config: dict[str, Any], examples: dict[str, Any]) -> Path:
@@ -76,7 +82,7 @@ class Store:
         if self.folder.exists() and not self.folder.is_dir():
             raise UserError(f"{self.folder} is a file. Choose a folder with --out.")
         if not self._file.exists():
-            for name in ("curves.png", "tuning.png", "strengths.png", *self.config["arms"]):
+            for name in (*OUTPUTS, *self.config["arms"]):
                 if (self.folder / name).exists():
                     raise UserError(
                         f"{self.folder / name} exists and is not this comparison's. Choose another --out."
@@ -96,9 +102,14 @@ class Store:
             raise UserError(f"{self._file} has format {version}. Upgrade torchreg, or choose another --out.")
         saved["examples"], given = results.get("examples"), self.config | {"examples": self.examples}
         if differences := [key for key in given | saved if saved.get(key) != given.get(key)]:
+            way_on = (
+                "The data has changed, or this release reads it differently. Choose"
+                if differences == ["examples"]
+                else "Repeat its command to continue it, or choose"
+            )
             raise UserError(
                 f"{self.folder} holds a comparison with other settings ({', '.join(differences)}). "
-                "Repeat its command to continue it, or choose another --out."
+                f"{way_on} another --out."
             )
         return results
 

@@ -26,8 +26,9 @@ def is_own(settings: Settings) -> bool:
 
 def load_source(settings: Settings, own: OwnData | None = None) -> Source:
     name, path = settings.data, Path(settings.data).expanduser()
-    if settings.target is not None and not _is_table(settings):
-        raise UserError(f"target names a column of a CSV file, and {name} is none.")
+    for key in ("target", "keep_columns"):
+        if getattr(settings, key) is not None and not _is_table(settings):
+            raise UserError(f"{key} names a column of a CSV file, and {name} is none.")
     if own or is_own(settings):
         return as_source(own or own_data(settings))
     if settings.data_args:
@@ -40,4 +41,4 @@ def load_source(settings: Settings, own: OwnData | None = None) -> Source:
         return image_folder(path, settings.image_size or 32)
     from .table import table  # pandas takes a while to import
 
-    return table(path, settings.target, settings.task)
+    return table(path, settings.target, settings.task, settings.keep_columns or ())

@@ -28,7 +28,8 @@ def diabetes() -> tuple[Tensor, Tensor]:
 def bundled(name: str) -> Source:
     if name == "diabetes":
         x, y = diabetes()
-        return Source(in_memory(x.float(), y.float()), in_memory=True)
+        unit = float(datasets.load_diabetes().target.std())
+        return Source(in_memory(x.float(), y.float()), in_memory=True, is_table=True, target_unit=unit)
     digits = datasets.load_digits()
     images = torch.tensor(digits.images / 16).float()[:, None]
     examples = in_memory(images - images.mean(0), torch.tensor(digits.target))

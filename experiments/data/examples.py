@@ -1,7 +1,7 @@
 """Examples that are fetched a batch at a time, wherever they lie."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ Batch = tuple[Tensor, Tensor]
 class Examples:
     fetch: Callable[[Tensor], Batch]
     rows: Tensor
+    names: Sequence[int | str] = ()  # for each row, its number in a table or its file
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -26,7 +27,7 @@ class Examples:
         return self.fetch(self.rows[positions])
 
     def subset(self, positions: Tensor) -> "Examples":
-        return Examples(self.fetch, self.rows[positions])
+        return replace(self, rows=self.rows[positions])
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,10 @@ class Source:
     datamodule: LightningDataModule | None = None
     in_memory: bool = False
     workers: int = 0
-    scaling: Callable[[Batch], Callable[[Batch], Batch]] | None = None  # is fitted on the training examples
+    is_table: bool = False
+    is_raw: bool = False  # then each seed standardises it by its training examples
+    target_unit: float = 1.0  # where the targets are standardised already
+    encoding: dict[str, Any] = field(default_factory=dict)  # what `predict` needs to read new data
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,8 @@ def in_memory(inputs: Tensor, targets: Tensor, prepare: Callable[[Tensor], Tenso
     return Examples(lambda rows: (prepare(inputs[rows]), targets[rows]), torch.arange(len(inputs)))
 
 
-def listed(names: Sequence[str], most: int = 30) -> str:
+def listed(names: Sequence[str], most: int = 30, show: Callable[[str], str] = repr) -> str:
     """Quoted, so that a stray space or a control character shows."""
-    return ", ".join(map(repr, names[:most])) + (
+    return ", ".join(map(show, names[:most])) + (
         f" and {len(names) - most:,} more" if len(names) > most else ""
     )

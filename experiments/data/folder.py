@@ -46,6 +46,10 @@ class _Images:
         return read_image(path, self.size), label
 
 
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _EXTENSIONS
+
+
 def read_image(path: Path, size: int) -> Tensor:
     """RGB from −1 to 1, upright, with white behind what is transparent."""
     try:
@@ -96,8 +100,9 @@ def image_folder(root: Path, size: int) -> Source:
             darkest, brightest = min(darkest, image.min().item()), max(brightest, image.max().item())
             digest.update(bytes(path.relative_to(root)) + str(path.stat().st_size).encode())
             used.add(path)
-        parts[split] = Examples(OneByOne(_Images(files, size)), torch.arange(len(files)))
-    others = [path for path in _files(root) if path not in used]
+        names = [path.relative_to(root).as_posix() for path, _ in files]
+        parts[split] = Examples(OneByOne(_Images(files, size)), torch.arange(len(files)), names)
+    others = [path for path in all_files(root) if path not in used]
     if brightest - darkest < 0.02:
         raise UserError(f"The images in {root} are all blank. Deep grey must span 0 to 65,535, or 0 to 1.")
     note = f"Classes: {listed(classes)}."
@@ -110,6 +115,7 @@ def image_folder(root: Path, size: int) -> Source:
         len(classes),
         note=note,
         fingerprint=digest.hexdigest(),
+        encoding={"target": "class", "classes": classes},
     )
 
 
@@ -138,7 +144,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
     return folders
 
 
-def _files(folder: Path) -> list[Path]:
+def all_files(folder: Path) -> list[Path]:
     """Also behind symbolic links, with each folder once."""
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -160,7 +166,7 @@ def _labelled_files(folder: Path, classes: list[str]) -> list[tuple[Path, int]]:
             raise UserError(
                 f"The class {subfolder} has no folder among the training images. Add one, or remove it."
             )
-        images = [path for path in _files(subfolder) if path.suffix.lower() in _EXTENSIONS]
+        images = [path for path in all_files(subfolder) if is_image(path)]
         if not images:
             raise UserError(f"The class folder {subfolder} has no images. Add some, or remove the folder.")
         files += [(path, classes.index(subfolder.name)) for path in images]

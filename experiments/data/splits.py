@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from ..errors import UserError
 from ..settings import Settings
 from .examples import Batch, Examples, Source
+from .scaling import Scaling
 
 _HELD_OUT = 0.15
 
@@ -25,6 +26,11 @@ def _shuffled(count: int, *seed: int) -> Tensor:
 def _hold_out(pool: Examples, count: int, *seed: int) -> tuple[Examples, Examples]:
     order = _shuffled(len(pool), *seed)
     return pool.subset(order[:count]), pool.subset(order[count:])
+
+
+def offered(input_shape: tuple[int, ...], outputs: int) -> dict[str, Any]:
+    """For a model's constructor, if it asks."""
+    return {"input_shape": input_shape, "num_outputs": outputs, "num_classes": outputs}
 
 
 class Problem:
@@ -59,7 +65,7 @@ class Problem:
             )
         self.batch_size = settings.batch_size or source.batch_size
         example = self.prepare(self.pool[torch.arange(min(2, len(self.pool)))])
-        inputs, targets = self.example = source.scaling(example)(example) if source.scaling else example
+        inputs, targets = self.example = Scaling.of(example)(example) if source.is_raw else example
         self.input_shape = tuple(inputs.shape[1:])
         self.task = settings.task or ("regression" if targets.is_floating_point() else "classification")
         if self.task == "classification" and targets[0].numel() > 1:
@@ -87,8 +93,7 @@ class Problem:
 
     @property
     def offered(self) -> dict[str, Any]:
-        """For a model's constructor, if it asks."""
-        return {"input_shape": self.input_shape, "num_outputs": self.outputs, "num_classes": self.outputs}
+        return offered(self.input_shape, self.outputs)
 
     def splits(self, seed: int) -> "Splits":
         return Splits(self, seed)
@@ -107,7 +112,7 @@ class Problem:
 class _Split:
     problem: Problem
     examples: Examples
-    scale: Callable[[Batch], Batch] | None = None
+    scale: Scaling | None = None
     label_shifts: Tensor | None = None
 
     def __getitem__(self, positions: Tensor) -> Batch:
@@ -149,7 +154,7 @@ class Splits(LightningDataModule):
         val, rest = _hold_out(problem.source.val or problem.pool, problem.val_size, seed, 1)
         train = _hold_out(problem.pool, problem.train_size, seed, 2)[0] if problem.source.val else rest
         train = train.subset(torch.arange(problem.train_size))
-        scale = problem.source.scaling(train[torch.arange(len(train))]) if problem.source.scaling else None
+        scale = self.scaling = Scaling.of(train[torch.arange(len(train))]) if problem.source.is_raw else None
         self._splits = {
             "train": _Split(problem, train, scale),
             "val": _Split(problem, val, scale),

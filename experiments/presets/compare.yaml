@@ -36,3 +36,4 @@ arms:
     penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-2}}
   lipschitz:
     penalty: {class_path: Lipschitz, init_args: {strength: 1.0, target: 9.5}}
+  auto: {penalty: auto}  # Regularize(), which chooses

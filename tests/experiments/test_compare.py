@@ -24,6 +24,7 @@ def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys):
         "elastic-net",
         "spectral",
         "lipschitz",
+        "auto",
     ]
     assert plain["train_loss"] < 0.05
     assert all(run["test_loss"] <= 0.75 * plain["test_loss"] for run in others)
@@ -33,6 +34,7 @@ def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys):
     printed = capsys.readouterr()
     assert "20% of training labels flipped" in printed.out
     assert "tensorboard --logdir out" in printed.out
+    assert "(constant)" in printed.out and "torchreg.lightning.Regularize()" in printed.out
     assert printed.err == ""
 
 

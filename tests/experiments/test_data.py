@@ -105,7 +105,7 @@ def test_the_users_own_model_and_datamodule(compare, regression):
     results = compare(*own, "--epochs", "5")
     assert results["config"]["task"] == ("regression" if regression else "classification")
     assert results["examples"].items() >= {"train": 64, "val": 21, "test": 37}.items()
-    assert len(results["runs"]) == 7
+    assert len(results["runs"]) == 8
     assert results["runs"][0]["test_loss"] < results["runs"][0]["history"]["loss/test"][0]
 
 

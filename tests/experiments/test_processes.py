@@ -10,6 +10,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -34,6 +35,7 @@ def test_a_killed_and_continued_comparison_equals_an_unbroken_one(compare, capsy
     finished = {path: path.stat().st_mtime_ns for path in Path("out/l1").rglob("events.*")}
     assert compare(*flags) == compare(*flags, out="unbroken")
     assert "has 2 finished runs" in capsys.readouterr().out
+    torch.testing.assert_close(torch.load("out/model.pt"), torch.load("unbroken/model.pt"), rtol=0, atol=0)
     assert finished == {path: path.stat().st_mtime_ns for path in Path("out/l1").rglob("events.*")}
     assert len(EventAccumulator("out/spectral/seed-0").Reload().Scalars("loss/test")) == 15
 
@@ -63,6 +65,7 @@ def test_two_ddp_processes_equal_one(compare):
     assert done.stdout.count("At the last epoch") == 1
     runs = json.loads(Path("ddp/results.json").read_text())["runs"]
     for run, alone in zip(runs, compare(*flags)["runs"], strict=True):
+        assert run["test_auc"] == pytest.approx(alone["test_auc"], rel=1e-4)
         for tag, values in alone["history"].items():
             assert run["history"][tag] == pytest.approx(values, rel=1e-4)
 

@@ -8,7 +8,7 @@ import torch
 from sklearn.preprocessing import StandardScaler
 
 from torchreg_experiments import settings
-from torchreg_experiments.data import load_source, table
+from torchreg_experiments.data import cells, load_source
 from torchreg_experiments.data.splits import Problem
 from torchreg_experiments.errors import UserError
 
@@ -57,11 +57,55 @@ def test_scaling_is_fitted_on_the_training_rows_alone():
         clean().replace("Oslo,,", '"Oslo",NA,').replace("small", "small "),
         clean().replace("\n", ",\n"),
         "".join(f"{index or ''},{line}\n" for index, line in enumerate(clean().splitlines())),
+        "".join(f"{index or 'id'},{line}\n" for index, line in enumerate(clean().splitlines())),
+        "".join(f"{index**2 or 'OrderNo'},{line}\n" for index, line in enumerate(clean().splitlines())),
+        clean().replace(",", ";").replace("size", "Weight, kg"),
+        clean().replace("Oslo", "OSLO", 5).replace(",,", ",N/A,", 5),
+        clean().replace("Zürich", "Zu\u0308rich", 5),
+        clean() + "Total,,,1000,\nAverage,,50,,\n",
+        clean() + f"{sum(float(line.split(',')[0]) for line in clean().split()[1:]):.1f},Summe,,,small\n",
+        clean() + "80,Oslo,3,4,N/A\n" * 15,
     ],
-    ids=["excel", "semicolons", "tabs", "spaces", "quotes", "a last comma", "an index"],
+    ids=lambda saved: "",
 )
 def test_as_people_save_it(saved):
     assert problem(saved).fingerprint == problem(clean()).fingerprint
+
+
+def test_a_unicode_minus_is_a_minus():
+    assert (
+        problem(clean() + "−8,Oslo,3,4,small").fingerprint
+        == problem(clean() + "-8,Oslo,3,4,small").fingerprint
+    )
+
+
+def test_each_column_and_each_lost_row_is_accounted_for():
+    saved = clean().replace("Oslo", "OSLO", 1) + "80,Oslo,3,4,N/A\n" * 15 + "Total,,,,\n"
+    numbered = "".join(f"{line},{index or 'year'}\n" for index, line in enumerate(saved.splitlines()))
+    assert problem(numbered).note.splitlines() == [
+        "Kept 120 of 136 rows.",
+        "Left out row 137, which sums up the others.",
+        "Left out 15 rows with no 'kind', from row 122 on. They have 'N/A'.",
+        "Numbers: 'size', 'age' (18 gaps), 'price'.",
+        "Text: 'town' (3 values, 'OSLO' is read as 'Oslo').",
+        "Left out: 'year' (it numbers the rows; --keep-columns would use it).",
+        "Target: 'kind'. Classes: 'large', 'small'.",
+    ]
+    assert "'price', 'year'." in problem(numbered, "kind", "--keep-columns=[year]").note
+
+
+@pytest.mark.parametrize("name", ["None", "-"])
+def test_a_class_may_look_like_a_gap(name):
+    assert f"Classes: {name!r}, 'small'" in problem(clean().replace("large", name)).note
+
+
+def test_noise_that_is_sorted_by_class_and_numbered_is_not_learnt(compare, capsys):
+    noise = np.random.default_rng(0).normal(size=400)
+    rows = [f"{row + 1},{value:.3f},{'ab'[row // 200]}" for row, value in enumerate(noise)]
+    Path("table.csv").write_text("\n".join(["id,x,kind", *rows]))
+    results = compare("--data=table.csv", "--target=kind", "--only=[none]", "--epochs=10", "--seeds=[0,1]")
+    assert all(run["test_accuracy"] < 0.65 for run in results["runs"])
+    assert "may have learnt nothing" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -74,7 +118,7 @@ def test_as_people_save_it(saved):
         (clean() + "8o,Oslo,3,4,small", "kind", "row 122 has '8o'"),
         (clean() + "inf,Oslo,3,4,small", "kind", "finite"),
         (clean() + "80,Oslo", "kind", "Row 122.*fewer fields"),
-        (clean() + "80,Oslo,3,4,small,5", "kind", "line 122"),
+        (clean() + "80,Oslo,3,4,small,5", "kind", "Row 122.*more fields"),
         (clean().replace("age", "size"), "kind", "two columns named 'size'"),
         (clean() + "80,Oslo,3,4,Small", "kind", "both 'Small' and 'small'"),
         ("Houses,,,,\n" + clean(), "kind", "Remove any title"),
@@ -90,6 +134,6 @@ def test_a_fault_is_named(saved, target, message):
 
 
 def test_the_size_limit(monkeypatch):
-    monkeypatch.setattr(table, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(cells, "_MOST_BYTES", 1000)
     with pytest.raises(UserError, match="over the limit"):
         problem(clean())

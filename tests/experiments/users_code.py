@@ -1,7 +1,10 @@
 """A user's own file. The tests copy it to mine.py in an empty folder."""
 
+import threading
+
 import lightning
 import torch
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -86,3 +89,40 @@ class Manual(MultiLabel):
 
     def validation_step(self, batch, index):
         return nn.functional.binary_cross_entropy_with_logits(self.net(batch["features"]), batch["labels"])
+
+
+class Indirect(MultiLabel):
+    def __init__(self):
+        super().__init__()
+        self.run = lambda x: self.net(x)
+
+    def training_step(self, batch, index):
+        return nn.functional.binary_cross_entropy_with_logits(self.run(batch["features"]), batch["labels"])
+
+
+class Busy(MultiLabel):
+    """Its own scheduler, callbacks and logging, and attributes that deepcopy refuses."""
+
+    def __init__(self):
+        super().__init__()
+        self.losses, self.lock = [], threading.Lock()
+
+    def setup(self, stage):
+        self.net[-1] = nn.Linear(16, 3)
+
+    def training_step(self, batch, index):
+        self.losses.append(super().training_step(batch, index))
+        return self.losses[-1]
+
+    def validation_step(self, batch, index):
+        loss = nn.functional.binary_cross_entropy_with_logits(self.net(batch["features"]), batch["labels"])
+        self.log("val_loss", loss, batch_size=len(batch["labels"]))
+        self.logger.experiment.add_histogram("labels", batch["labels"], self.global_step)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val_loss"}}
+
+    def configure_callbacks(self):
+        return [EarlyStopping("val_loss"), LearningRateMonitor(), ModelCheckpoint(monitor="val_loss")]
