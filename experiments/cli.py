@@ -20,6 +20,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("compare", help="compare regularizers on a model and data", add_help=False)
+    predict = commands.add_parser("predict", help="apply a comparison's winner to new data")
+    predict.add_argument("run_dir", type=_path, help="the comparison's folder")
+    predict.add_argument("data", type=_path, help="a CSV file, or a folder of images")
+    predict.add_argument("--out", type=_path, help="the CSV file to write; by default it is printed")
+    predict.add_argument("--model", help="the import path of the model, if it is your own")
     study = commands.add_parser("study", help="draw one idea as a picture")
     study.add_argument("name", choices=STUDIES)
     study.add_argument("--out", type=Path, help="the output folder; by default a new one under runs/")
@@ -38,6 +43,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             from .comparison import run_comparison
 
             run_comparison(chosen, keys)
+        elif options.command == "predict":
+            parser.parse_args(argv)
+            _quieten_frameworks()
+            from . import prediction
+
+            prediction.predict(options.run_dir, options.data, options.out, options.model)
         else:
             parser.parse_args(argv)
             _quieten_frameworks()
@@ -51,6 +62,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         way_on = " The same command continues from the finished runs." if options.command == "compare" else ""
         print(f"Interrupted.{way_on}", file=sys.stderr)
         sys.exit(130)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _quieten_frameworks() -> None:

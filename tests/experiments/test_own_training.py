@@ -6,25 +6,40 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
+from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import DataLoader
 
 import torchreg_experiments
 from tests.experiments import users_code
+from tests.experiments.test_table import clean
 from tests.lightning_support import trainer
 from torchreg_experiments import settings, verdict
 from torchreg_experiments.arms import Arm
 from torchreg_experiments.cli import main
 
 
-@pytest.mark.parametrize("name", ["MultiLabel", "Manual"])
+@pytest.mark.parametrize("name", ["MultiLabel", "Manual", "Busy", "Indirect"])
 def test_a_module_is_trained_as_lightning_trains_it(compare, name):
     (run,) = compare(f"--model=mine.{name}", "--only=[none]")["runs"]
     lightning.seed_everything(0, verbose=False)
-    trainer(max_steps=-1, max_epochs=2, num_sanity_val_steps=0).fit(module := getattr(users_code, name)())
+    options = {"max_steps": -1, "max_epochs": 2, "num_sanity_val_steps": 0, "logger": TensorBoardLogger(".")}
+    trainer(**options).fit(module := getattr(users_code, name)())
     batch = torch.utils.data.default_collate(users_code.records(37, 2))
     outputs = module.eval().net(batch["features"])
     expected = torch.nn.functional.binary_cross_entropy_with_logits(outputs, batch["labels"])
     assert run["test_loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_a_busy_module_is_monitored_and_comes_back_trained():
+    flags = {"epochs": 3, "seeds": [0], "only": ["none", "auto"], "monitor": "val_loss"}
+    result = torchreg_experiments.compare(model=users_code.Busy, **flags)
+    batch = torch.utils.data.default_collate(users_code.records(37, 2))
+    loss = torch.nn.functional.binary_cross_entropy_with_logits(
+        result.model.net(batch["features"]), batch["labels"]
+    )
+    assert result.best == "none" and "one seed shows no spread" in result.text
+    assert result.runs[0]["best"]["test_monitor"] == pytest.approx(loss.item(), rel=1e-5)
+    assert {path.name for path in Path().iterdir()} == {"mine.py", "runs"}
 
 
 def test_arms_are_paired_and_their_curves_hold_no_penalty(compare):
@@ -75,15 +90,21 @@ def test_the_weight_decay_arm_is_adamw():
     torch.testing.assert_close(*(task.state_dict() for task in tasks))
 
 
-def test_a_released_folder_with_the_default_arms_is_continued_as_it_is(capsys):
-    stored = Path(__file__).parents[1] / "release/default-arms-0.1.json"
-    folder = Path("runs", json.loads(stored.read_text())["folder"])
+@pytest.mark.parametrize(("release", "count"), [("0.1", 6), ("0.1-table", 7)])
+def test_a_released_folder_with_the_default_arms_is_continued_as_it_is(capsys, release, count):
+    stored = json.loads((Path(__file__).parents[1] / f"release/default-arms-{release}.json").read_text())
+    folder = Path("runs", stored["folder"])
     folder.mkdir(parents=True)
-    (folder / "results.json").write_text(text := json.dumps(json.loads(stored.read_text())["results"]))
+    (folder / "results.json").write_text(text := json.dumps(stored["results"]))
+    Path("table.csv").write_text(clean(), encoding="utf-8")
+    data = ["--data=table.csv", "--target=kind"] if "table" in release else []
     for out in ([], [f"--out={folder}"]):
-        main(["compare", "--epochs=1", "--seeds=[0]", *out])
-        assert "has 6 finished runs" in capsys.readouterr().out
+        main(["compare", "--epochs=1", "--seeds=[0]", *data, *out])
+        assert f"has {count} finished runs" in capsys.readouterr().out
     assert [path.read_text() for path in Path("runs").rglob("results.json")] == [text]
+    with pytest.raises(SystemExit):
+        main(["predict", str(folder), "table.csv"])
+    assert "has no weights" in capsys.readouterr().err
 
 
 def test_from_python_it_gives_what_the_command_gives(compare):
