@@ -10,7 +10,7 @@ _STRETCH = 1.7  # each of the three stretches that are compared ends so many tim
 _FEWEST = 5  # probes in each
 _STALL = 0.05  # of the validation loss
 _WIDENING, _WIDE = 0.9, 2.5  # noisier validation labels also widen the gap, but more slowly
-_OVERCONFIDENCE, _ERRORS = 0.1, 2.5  # a share of the loss, after so many standard errors are taken off
+_OVERCONFIDENCE, _ERRORS = 0.5, 2.0  # a share of the loss, after so many standard errors are taken off
 _ENOUGH_EXAMPLES = 100
 _WINDOW, _WINDOWS, _SETBACK = 8, 8, 0.1
 
