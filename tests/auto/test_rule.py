@@ -36,6 +36,13 @@ def test_what_counts_as_overfitting(probes, examples, expected):
     assert overfits(probes, examples) == expected
 
 
+def test_a_linear_model_needs_a_wide_gap_but_no_widening():
+    assert overfits(history(gap=lambda t: 4.0, overconfidence=0.3), 500, is_linear=True)
+    assert not overfits(history(gap=lambda t: 4.0, overconfidence=-0.1), 500, is_linear=True)
+    assert not overfits(history(gap=lambda t: 4.0), 16, is_linear=True)
+    assert not overfits(history(gap=lambda t: 0.3), 500, is_linear=True)  # flipped validation labels
+
+
 def test_a_setback_blames_the_penalty_only_if_the_training_loss_has_risen_too():
     assert underfits(history(loss=lambda t: t, gap=lambda t: 0.0))
     assert not underfits(history(loss=lambda t: t, gap=lambda t: 2 * math.log(t)))

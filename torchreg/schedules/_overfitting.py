@@ -49,12 +49,14 @@ def overfits(history: Sequence[Sample], examples: float, is_linear: bool = False
     before, now = _mean(middle), _mean(last)
     doubt = max(1.0, math.sqrt(_ENOUGH_EXAMPLES / examples))  # a few examples can stall by chance
     error = _error([sample.overconfidence for sample in last])
-    is_overconfident = now.overconfidence - _ERRORS * error > _OVERCONFIDENCE * abs(now.loss)
+    overconfidence = now.overconfidence - _ERRORS * error
+    is_overconfident = overconfidence > _OVERCONFIDENCE * abs(now.loss)
     early = _mean(first)
     if _has_stalled(before, now) and now.gap - early.gap > doubt * (_WIDENING if is_overconfident else _WIDE):
         return True
     if is_linear:  # it has no plateau on which a penalty could hold it
-        return is_overconfident and _has_stalled(before, now)
+        gap = now.gap - min(history[0].gap, 0.0)  # a clipped gradient makes it wide from the start
+        return overconfidence > 0 and gap > doubt * _WIDE and _has_stalled(before, now)
     # A small problem can be memorised before EARLIEST, and then nothing changes any more.
     has_settled = now.step >= 2 * EARLIEST and _has_stalled(early, now)
     return has_settled and is_overconfident and now.gap - history[0].gap > doubt * _WIDE
