@@ -91,7 +91,7 @@ class Regularizer(PenaltyHook):
         super().__init__(penalty, model, optimizer, compile)
         self.mode = MODES[mode](self.optimizer, precondition, Replicas(self.model))
         self.writes_weights = self.mode.assumption is not None
-        self._run, self._watcher = HookRun(self, self.mode), Watcher(self.model)
+        self._run, self._watcher = HookRun(self, self.mode), Watcher(self.model, isinstance(schedule, Auto))
         self.start()
         self._steering = steering_of(schedule, self._run)
         self._reads_all = isinstance(schedule, Auto) or not all(p.term.is_by_site for p in self.plan.parts)
@@ -179,6 +179,9 @@ class Regularizer(PenaltyHook):
                 )
 
     def begin_step(self, scaling: Scaling) -> bool:
+        if self.is_acting and self._steering.is_idle() and not is_capturing(self.plan.parameters[0]):
+            super().end_step(scaling)  # it only counts the step
+            return False
         if not super().begin_step(scaling):
             return False
         if is_capturing(self.plan.parameters[0]) and not (

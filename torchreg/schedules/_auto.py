@@ -214,6 +214,10 @@ class _ByAuto(ByController):
     def factor(self) -> float:
         return sum(self.strengths()) / (sum(self.run.given_strengths().values()) or 1)
 
+    def is_idle(self) -> bool:
+        progress = self._controller._progress
+        return self.run.step < progress.next_probe and not any(t.in_force for t in progress.terms.values())
+
     def before_step(self, gradient_scale: Scalar) -> None:
         self._controller._observe(gradient_scale)
 

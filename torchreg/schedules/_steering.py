@@ -87,6 +87,10 @@ class Steering:
         factor = self.factor()
         return [factor * strength for strength in self.run.given_strengths().values()]
 
+    def is_idle(self) -> bool:
+        """Whether this step needs nothing of the hook: no penalty, and no look at the run."""
+        return False
+
     def before_step(self, gradient_scale: Scalar) -> None:
         """The data's gradients are ready, and no penalty has acted on them."""
 
