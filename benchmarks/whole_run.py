@@ -1,6 +1,7 @@
 """What `regularize` adds to a run of 2,000 steps."""
 
 import statistics
+import warnings
 from functools import partial
 
 import torch
@@ -71,6 +72,7 @@ def _in_parts(name: str, device: torch.device, probes: int) -> float:
 def whole_run_table(device: torch.device) -> None:
     print(f"\n| Model | Penalty | Probes | Added to {_STEPS:,} steps of Adam |\n" + "|---" * 4 + "|")
     torch.set_flush_denormal(True)  # they would slow the plain run, once it has memorised its data
+    warnings.filterwarnings("ignore", ".*has flattened")  # the labels are noise
     for distinct in (_STEPS, 5):  # fresh batches, and few that are memorised
         share, probes, state = sorted(_mlp_runs(device, distinct) for _ in range(3))[1]
         print(f"| MLP | {state} | {probes} | {share:.1%} |", flush=True)

@@ -22,7 +22,12 @@ _SMALLEST_SHARD = 256  # a smaller shard can be all zero in a healthy sparse lay
 class Watcher:
     """Follows the layers' norms, and warns once. It reads them a step late, so no accelerator waits."""
 
-    def __init__(self, model: Resolved) -> None:
+    def __init__(self, model: Resolved, is_auto: bool) -> None:
+        self._advice = (
+            "The validation data asks for that, so the inputs may say nothing about its targets."
+            if is_auto
+            else "Lower the strength, or let schedule=torchreg.schedules.Auto(...) find it."
+        )
         self._model, self._steps, self._has_warned = model, 0, False
         self._norms: dict[str, float] = {}
         self._largest: dict[str, float] = defaultdict(float)  # not the first: a LoRA factor starts at 0
@@ -99,8 +104,7 @@ class Watcher:
         if least < _ONE_LAYER or (len(shares) > 1 and max(shares.values()) < _ALL_LAYERS):
             return (
                 f"{self._plan.kinds} has flattened the model: {name!r} is down to {least:.1%} of its norm, "
-                "so the output hardly depends on the input. Lower the strength, or let "
-                "schedule=torchreg.schedules.Auto(...) find it."
+                f"so the output hardly depends on the input. {self._advice}"
             )
         return None
 
