@@ -33,7 +33,7 @@ def panels(
 
 def curves(results: dict[str, Any]) -> Figure:
     config = results["config"]
-    figure, axes = panels(len(config["arms"]), 3, sharey=True)
+    figure, axes = panels(count := len(config["arms"]), 3 if count % 4 else 4, sharey=True)
     figure.suptitle(describe(results), parse_math=False, fontsize=11)
     finished = [run for run in results["runs"] if run["status"] == "finished"]
     plain = [run["best"]["test_loss"] for run in finished if not config["arms"][run["arm"]]]
