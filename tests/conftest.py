@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 settings.register_profile(
     "seeded",
@@ -50,3 +51,5 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # each full collection would walk all that the libraries have imported
+    gc.set_threshold(20_000)
+    threadpool_limits(1)  # of NumPy, SciPy and scikit-learn, which are loaded by now

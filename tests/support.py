@@ -86,12 +86,21 @@ def diabetes():
     return (x - x.mean(0)) / x.std(0), (y - y.mean()) / y.std()
 
 
+def until_settled(weight, steps):
+    """Counts to `steps`, or until a hundred of them have not moved the weight."""
+    for first in range(0, steps, 100):
+        before = weight.detach().clone()
+        yield from range(first, min(first + 100, steps))
+        if (weight - before).abs().max() < 1e-10:
+            return
+
+
 def descend_on_diabetes(weight, optimizer, steps, targets=None):
     """Full-batch steps on ½·mean squared error, which is scikit-learn's loss for the lasso."""
     x, y = diabetes()
     x, y = (torch.tensor(array).to(weight) for array in (x, y if targets is None else targets))
     curvature, slope = x.T @ x / len(x), y.T @ x / len(x) if y.ndim > 1 else y @ x / len(x)
-    for _ in range(steps):
+    for _ in until_settled(weight, steps):
         weight.grad = weight.detach() @ curvature - slope
         optimizer.step()
 

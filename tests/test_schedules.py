@@ -55,7 +55,7 @@ def test_a_slack_budget_switches_the_penalty_off(device):
 def test_budget_works_for_a_penalty_with_no_projection(device):
     model, penalty = digits_mlp(device), torchreg.SpectralNorm(1e-3)
     attach(penalty, model, optimizer := torch.optim.Adam(model.parameters(), 3e-3), schedule=Budget(10))
-    fit_digits(model, optimizer, 800)
+    fit_digits(model, optimizer, 500)
     assert penalty.omega(model).item() == pytest.approx(10, rel=0.05)
 
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from torchreg_experiments.cli import main
 
@@ -13,6 +14,7 @@ def _in_a_users_folder(tmp_path, monkeypatch):
     shutil.copy(Path(__file__).with_name("users_code.py"), tmp_path / "mine.py")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda *_: None)  # it draws each picture twice
 
 
 @pytest.fixture

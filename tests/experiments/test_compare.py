@@ -14,7 +14,21 @@ from torchreg_experiments.data.splits import Splits
 from torchreg_experiments.studies.lab import noisy_digits
 
 
-def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys):
+@pytest.fixture
+def spectral_ratios(monkeypatch):
+    """Each of SpectralNorm's estimates over the true norm."""
+    ratios, estimate = [], spectral.estimate
+
+    def recording(matrices, *rest):
+        found = estimate(matrices, *rest)
+        ratios.extend(f.sigma.item() / sigma(m.weight) for f, m in zip(found, matrices.values(), strict=True))
+        return found
+
+    monkeypatch.setattr(spectral, "estimate", recording)
+    return ratios
+
+
+def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys, spectral_ratios):
     results = compare("--epochs", "100")
     plain, *others = results["runs"]
     assert [run["arm"] for run in others] == [
@@ -36,24 +50,9 @@ def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys):
     assert "tensorboard --logdir out" in printed.out
     assert "(constant)" in printed.out and "torchreg.lightning.Regularize()" in printed.out
     assert printed.err == ""
-
-
-def test_the_spectral_estimate_in_the_default_comparison(compare, monkeypatch):
-    ratios, estimate = [], spectral.estimate
-
-    def recording(matrices, *rest):
-        found = estimate(matrices, *rest)
-        ratios.extend(f.sigma.item() / sigma(m.weight) for f, m in zip(found, matrices.values(), strict=True))
-        return found
-
-    monkeypatch.setattr(spectral, "estimate", recording)
-    compare("--epochs", "100", "--only=[spectral]")
-    medians = [statistics.median(ratios[layer::3]) for layer in range(3)]
-    print(f"estimate / truth: worst {min(ratios):.4f}, median of the worst layer {min(medians):.4f}")
-    assert len(ratios) == 500 * 3
-    assert min(ratios) >= 0.975
-    assert min(medians) >= 0.99
-    assert max(ratios) <= 1 + 1e-5
+    assert len(spectral_ratios) == 500 * 3
+    assert 0.975 <= min(spectral_ratios) <= max(spectral_ratios) <= 1 + 1e-5
+    assert all(statistics.median(spectral_ratios[layer::3]) >= 0.99 for layer in range(3))
 
 
 def test_events_hold_the_data_loss_apart_from_the_penalty(compare, monkeypatch):
@@ -139,13 +138,14 @@ def test_a_diverging_arm_is_reported_and_the_rest_go_on(compare, capsys):
     assert "wild diverged on seeds [0]" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
-def test_precision_is_a_flag(compare, device, precision):
+def test_precision_is_a_flag(compare, device):
     arms = "--only=[l1,spectral,lipschitz]"
-    runs = compare(arms, f"--trainer.precision={precision}", f"--trainer.accelerator={device.type}")["runs"]
-    for run, plain in zip(runs, compare(arms, out="plain")["runs"], strict=True):
-        assert run["test_loss"] == pytest.approx(plain["test_loss"], rel=0.05)
-        assert run["test_loss"] != plain["test_loss"]
+    plain = [run["test_loss"] for run in compare(arms)["runs"]]
+    for precision in ("bf16-mixed", "bf16-true", "64-true"):
+        flags = f"--trainer.precision={precision}", f"--trainer.accelerator={device.type}"
+        for run, loss in zip(compare(arms, *flags, out=precision)["runs"], plain, strict=True):
+            assert run["test_loss"] == pytest.approx(loss, rel=0.05), precision
+            assert run["test_loss"] != loss, precision
 
 
 def test_tuning_chooses_on_validation_and_reports_on_fresh_seeds(compare, capsys):

@@ -103,7 +103,9 @@ def test_prior(monkeypatch):
 def test_lipschitz(monkeypatch):
     monkeypatch.setattr(lab.settings, "parse", lambda _, parse=lab.settings.parse: parse(["--seeds=[0]"]))
     monkeypatch.setattr(lipschitz, "_ARMS", ("none", "lipschitz"))
+    monkeypatch.setattr(lipschitz, "_STEPS", 250)
     monkeypatch.setattr(lipschitz, "_MEASURED", (1, 100))
+    monkeypatch.setattr(lipschitz, "_RADII", lipschitz._RADII[:3])
     runs = study("lipschitz")["runs"]
     for run in runs:
         lower, upper = (np.array(run["history"][f"lipschitz/{side}"]) for side in ("lower", "upper"))

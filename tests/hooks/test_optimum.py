@@ -10,7 +10,16 @@ from sklearn.linear_model import ElasticNet, Lasso, MultiTaskLasso
 from torch import nn, optim
 
 import torchreg
-from tests.support import assert_values, descend_on_diabetes, diabetes, digits_mlp, fit_digits, mlp, parameter
+from tests.support import (
+    assert_values,
+    descend_on_diabetes,
+    diabetes,
+    digits_mlp,
+    fit_digits,
+    mlp,
+    parameter,
+    until_settled,
+)
 from torchreg import L1, L2, GroupLasso, attach
 
 RULED = {
@@ -39,7 +48,7 @@ def approach(target, penalty, make, device, steps=1500, dtype=torch.float64):
     target = torch.tensor(target, dtype=dtype, device=device)
     weight = nn.Parameter(torch.ones_like(target))
     attach(penalty, weight, optimizer := make([weight]), mode="proximal")
-    for _ in range(steps):
+    for _ in until_settled(weight, steps):
         weight.grad = weight.detach() - target
         optimizer.step()
     return weight

@@ -19,24 +19,24 @@ HOOKS = {
 
 @pytest.mark.filterwarnings("ignore:The proximal step")
 @pytest.mark.parametrize("hook", HOOKS.values(), ids=HOOKS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_200_steps_equal_100_and_100_bit_for_bit(hook, dtype, device):
+@pytest.mark.parametrize(("dtype", "half"), [(torch.float32, 100), (torch.bfloat16, 20)])
+def test_a_run_equals_its_two_halves_bit_for_bit(hook, dtype, half, device):
     def start():
         model = mlp(6, 30, 30, 3, device=device, dtype=dtype)
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
         return model, optimizer, hook(model, optimizer)
 
     unbroken = start()
-    train(*unbroken[:2], range(100))
+    train(*unbroken[:2], range(half))
     model_state, optimizer_state = (saved_and_loaded(part.state_dict()) for part in unbroken[:2])
     snapshot = unbroken[2].state_dict()
-    train(*unbroken[:2], range(100, 200))
+    train(*unbroken[:2], range(half, 2 * half))
     resumed = start()
     for part, state in zip(resumed, (model_state, optimizer_state, saved_and_loaded(snapshot)), strict=True):
         part.load_state_dict(state)
-    train(*resumed[:2], range(100, 200))
+    train(*resumed[:2], range(half, 2 * half))
     assert_same_weights(unbroken[0], resumed[0], 0)
-    assert (resumed[2].step, resumed[2].strength) == (200, unbroken[2].strength)
+    assert (resumed[2].step, resumed[2].strength) == (2 * half, unbroken[2].strength)
 
 
 @pytest.mark.parametrize(

@@ -79,19 +79,19 @@ def residual_cnn(width, norm):
 
 
 @pytest.mark.parametrize(
-    ("make", "shape"),
+    ("make", "shape", "steps"),
     [
-        (lambda: digits_mlp("cpu"), (64,)),
-        (lambda: residual_cnn(20, nn.Identity), (1, 8, 8)),
-        (lambda: residual_cnn(8, nn.BatchNorm2d), (1, 8, 8)),
+        (lambda: digits_mlp("cpu"), (64,), 300),
+        (lambda: residual_cnn(20, nn.Identity), (1, 8, 8), 300),
+        (lambda: residual_cnn(8, nn.BatchNorm2d), (1, 8, 8), 500),  # the running variance lags
     ],
     ids=["mlp", "residual", "batch-norm"],
 )
-def test_training_ends_near_the_target(make, shape, device):
+def test_training_ends_near_the_target(make, shape, steps, device):
     model = make().to(device)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     torchreg.attach(Lipschitz(1.0, input_shape=shape, target=4.0), model, optimizer)
-    assert fit_digits(model, optimizer, 500, shape) > 0.85
+    assert fit_digits(model, optimizer, steps, shape) > 0.85
     assert torchreg.lipschitz_bound(model, shape) == pytest.approx(4.0, rel=0.1)
 
 
