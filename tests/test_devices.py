@@ -62,7 +62,13 @@ def test_bounds(on_both):
     def bounds(device):
         model, inputs = cnn(device)
         lower = torchreg.lipschitz_lower_bound(model, inputs)
-        loss = torchreg.CertifiedLoss(0.1)(model, inputs, torch.tensor([0, 1, 2, 0], device=device))
-        return torchreg.lipschitz_bound(model, SHAPE), lower, loss, torchreg.certified_radius(model, inputs)
+        return torchreg.lipschitz_bound(model, SHAPE), lower, torchreg.certified_radius(model, inputs)
 
-    on_both(bounds, 1e-4)
+    on_both(bounds)
+
+
+def test_the_certified_loss(on_both):
+    def loss(device):
+        return torchreg.CertifiedLoss(0.1)(*cnn(device), torch.tensor([0, 1, 2, 0], device=device))
+
+    on_both(loss, 1e-4)  # its norms are estimates

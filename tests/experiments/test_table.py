@@ -66,7 +66,10 @@ def test_scaling_is_fitted_on_the_training_rows_alone():
         clean() + f"{sum(float(line.split(',')[0]) for line in clean().split()[1:]):.1f},Summe,,,small\n",
         clean() + "80,Oslo,3,4,N/A\n" * 15,
     ],
-    ids=lambda saved: "",
+    ids=[
+        *("excel", "semicolons", "tabs", "spaces", "quotes", "a last comma", "an index", "an id"),
+        *("order numbers", "a comma in a name", "case", "accents", "totals", "a sum", "no target"),
+    ],
 )
 def test_as_people_save_it(saved):
     assert problem(saved).fingerprint == problem(clean()).fingerprint
