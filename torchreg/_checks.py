@@ -47,6 +47,11 @@ def check_shape(shape: object) -> tuple[int, ...]:
     return tuple(int(n) for n in shape)
 
 
+def check_inputs(owner: str, inputs: object) -> None:
+    if not (isinstance(inputs, Tensor) and inputs.is_floating_point() and inputs.ndim > 1):
+        raise ValueError(f"{owner} needs a batch of inputs as one float tensor, with the batch axis first.")
+
+
 def check_state(owner: str, state: StoredState, newest: int, keys: Collection[str]) -> None:
     if state.get("format", newest) not in range(1, newest + 1):
         raise ValueError(

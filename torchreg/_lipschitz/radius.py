@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from .._checks import check_inputs
 from .._model.running import runnable
 from .._model.twin import twin
 from .bound import certainly, refuse_if_steeper
@@ -31,10 +32,7 @@ def certified_radius(model: nn.Module, inputs: Tensor) -> Tensor:
     >>> certified_radius(layer, torch.tensor([[3.0, 1.0]]))
     tensor([1.4142])
     """
-    if not (isinstance(inputs, Tensor) and inputs.is_floating_point() and inputs.ndim > 1):
-        raise ValueError(
-            "certified_radius needs a batch of inputs as one float tensor, with the batch axis first."
-        )
+    check_inputs("certified_radius", inputs)
     module = runnable(model, "certified_radius")
     with certainly(module, tuple(inputs.shape[1:])) as (captured, norms, margin):
         slopes = margin * class_slopes(captured, module, norms).to(inputs.device, torch.float64)

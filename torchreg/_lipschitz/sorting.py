@@ -85,15 +85,12 @@ class _Reader:
         first, second = arguments.get("self"), arguments.get("other")
         if not isinstance(first, fx.Node):
             return None
-        if name in ("neg", "abs", "relu"):
-            form = self.form(first)
-            return (
-                _sum((-1, form))
-                if name == "neg"
-                else _absolute(form)
-                if name == "abs"
-                else _larger(form, {}, 1)
-            )
+        if name == "neg":
+            return _sum((-1, self.form(first)))
+        if name == "abs":
+            return _absolute(self.form(first))
+        if name == "relu":
+            return _larger(self.form(first), {}, 1)
         if (
             name in ("mul", "div")
             and isinstance(second, int | float)
@@ -109,11 +106,9 @@ class _Reader:
             )
         if name in ("maximum", "max", "minimum", "min"):
             return _larger(self.form(first), self.form(second), 1 if "max" in name else -1)
-        return (
-            self._chosen(arguments["condition"], self.form(first), self.form(second))
-            if name == "where"
-            else None
-        )
+        if name == "where":
+            return self._chosen(arguments["condition"], self.form(first), self.form(second))
+        return None
 
     def _chosen(self, condition: fx.Node, first: Form, second: Form) -> Form | None:
         """`where` is continuous only if it compares what it chooses between."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._checks import check_number
+from .._checks import check_inputs, check_number
 from .._linalg.chains import smooth_chain, top_eigenvalue
 from .._linalg.convolution import Convolution
 from .._linalg.operators import operator_of
@@ -56,10 +56,7 @@ class CertifiedLoss(nn.Module):
         self._radius = check_number("radius", value)
 
     def forward(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-        if not (isinstance(inputs, Tensor) and inputs.is_floating_point() and inputs.ndim > 1):
-            raise ValueError(
-                "CertifiedLoss needs a batch of inputs as one float tensor, with the batch axis first."
-            )
+        check_inputs("CertifiedLoss", inputs)
         slopes = self._slopes(model, tuple(inputs.shape[1:]))
         logits = widen(model(inputs))
         slopes = slopes.to(logits)
