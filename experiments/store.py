@@ -54,6 +54,10 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
         draft.write_text(json.dumps(content, indent=1, allow_nan=False), encoding="utf-8")
 
 
+def run_folder(folder: Path, arm: str, seed: int) -> Path:
+    return folder / arm / f"seed-{seed}"
+
+
 def default_folder(config: dict[str, Any], examples: dict[str, Any]) -> Path:
     plain = json.loads(json.dumps([config, examples]))
     return Path(
@@ -145,7 +149,7 @@ class Store:
 
     def fresh_run_folder(self, arm: str, seed: int) -> Path:
         """Without the events of an unfinished attempt, which TensorBoard would draw over the new ones."""
-        folder = self.folder / arm / f"seed-{seed}"
+        folder = run_folder(self.folder, arm, seed)
         for events in folder.glob("events.out.tfevents.*") if self.writes else ():
             events.unlink()
         return folder

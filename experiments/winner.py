@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .data.loaders import Loaders
 from .data.splits import Problem
 from .errors import UserError
-from .store import write_json, written_whole
+from .store import run_folder, write_json, written_whole
 from .verdict import Candidate, Record
 
 FORMAT = 1
@@ -31,16 +31,16 @@ def snapshot(model: nn.Module) -> Weights:
     return state
 
 
-def keep_candidate(run_folder: Path, weights: Weights) -> None:
+def keep_candidate(folder: Path, weights: Weights) -> None:
     """Each arm's first seed waits on disk until the winner is known."""
-    with written_whole(run_folder / _CANDIDATE) as draft:
+    with written_whole(folder / _CANDIDATE) as draft:
         torch.save(weights, draft)
 
 
 def crown(folder: Path, problem: Problem | Loaders, ranked: list[Candidate]) -> None:
     """Keeps the weights of the first-ranked arm, and no others."""
     settings = problem.settings
-    candidates = {arm: folder / arm / f"seed-{settings.seeds[0]}" / _CANDIDATE for arm in settings.arms}
+    candidates = {arm: run_folder(folder, arm, settings.seeds[0]) / _CANDIDATE for arm in settings.arms}
     if ranked and (file := candidates[ranked[0].arm.name]).exists():
         write_json(folder / DESCRIPTION, _description(problem, ranked[0]))
         file.replace(folder / WEIGHTS)

@@ -18,6 +18,7 @@ from .errors import UserError
 from .learner import data_loss, predictions_of
 from .measures import measure_all, monitored
 from .records import Run
+from .verdict import Score
 
 _STRENGTHS = (1e3, 1e2, 1e1, 1.0, 1e-1, 1e-2)
 _RAREST = 1e-7  # the probability of a class that the training rows lack
@@ -33,16 +34,16 @@ def yardsticks(problem: Problem) -> list[Run]:
 
 
 def _for_seed(splits: Splits, seed: int) -> Iterator[Run]:
-    problem, settings = splits.problem, splits.problem.settings
+    problem, score = splits.problem, Score.of(vars(splits.problem.settings))
     train, val, test = (_whole(splits, split) for split in ("train", "val", "test"))
     candidates = {"constant": [_constant(problem, train[1])]}
     if problem.source.is_table and len(train[1].unique()) > 1:
         candidates["linear model"] = [_linear(problem, train, strength) for strength in _STRENGTHS]
         candidates["boosted trees"] = [_trees(problem, train, val, seed)]
-    sign, key = -1 if settings.monitor_mode == "max" else 1, "val_monitor" if settings.monitor else "val_loss"
     for name, predictors in candidates.items():
-        best = min(predictors, key=lambda predict: sign * _scores(splits, "val", val, predict)[key])
-        scores = _scores(splits, "val", val, best) | _scores(splits, "test", test, best)
+        tried = [(predict, _scores(splits, "val", val, predict)) for predict in predictors]
+        best, scores = min(tried, key=lambda trial: score.sign * trial[1][f"val_{score.kind}"])
+        scores |= _scores(splits, "test", test, best)
         yield {"name": name, "seed": seed, **scores}
 
 
