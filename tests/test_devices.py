@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torchreg
-from tests.release.trajectories import HOOKS, in_a_loop
+from tests.release.runs import HOOKS, in_a_loop
 from tests.support import pose_as_accelerator
 
 SHAPE = (2, 6, 6)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.release.trajectories import RECORDS, RUNS
+from tests.release.runs import RECORDS, RUNS
 
 STEERED = [name for name in RUNS if name.startswith("auto")]
 
