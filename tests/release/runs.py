@@ -1,9 +1,10 @@
-"""Short runs whose ends the second release recorded. Run as a module, it adds the ones that are missing.
+"""Short runs that a release stored halfway. As a module, it adds the records that its argument lacks.
 
 Each function takes a folder for checkpoints and the record of an earlier run to resume from, if any.
 """
 
 import copy
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from tests.support import data_loss, mlp, train
 from torchreg import L1, L2, ChannelLasso, GroupLasso, SpectralNorm, attach, constrain
 from torchreg.schedules import Auto, Budget, Cosine, TargetSparsity
 
-RECORDS = Path(__file__).with_name("format-1") / "trajectories"
+RECORDS = sorted(Path(__file__).parent.glob("format-*/trajectories/*.pt"))
 
 
 def pruned(model, optimizer):
@@ -32,6 +33,10 @@ def auto():
 
 def hooked(penalty, mode="gradient", schedule=lambda: None):
     return lambda model, optimizer: attach(penalty, model, optimizer, mode=mode, schedule=schedule())
+
+
+def the_line(model, optimizer):
+    return torchreg.regularize(model, optimizer, range(100, 103), data_loss)
 
 
 def holding(penalty):
@@ -53,6 +58,8 @@ HOOKS = {
     "auto-gradient": (hooked(L2() + L1(), "gradient", auto), 31),
     "auto-decoupled": (hooked(L2(), "decoupled", auto), 31),
     "auto-proximal": (hooked(L1(), "proximal", auto), 31),
+    "rounds": (hooked(GroupLasso(include="0.*"), "proximal", partial(TargetSparsity, 0.4, steps=60)), 40),
+    "regularize": (the_line, 400),
 }
 
 
@@ -109,13 +116,16 @@ def in_transformers(folder, record=None):
         fitter.train(**options)
         return fitter.model, ours
 
-    unbroken, file = fitted(), folder / "checkpoint-3" / "torchreg.pt"
+    unbroken, file = fitted(), folder / "checkpoint-3" / "optimizer.pt"
+    group = (stepper := torch.load(file))["param_groups"][0]
+    ours = {key: group.pop(key) for key in list(group) if "torchreg" in key}
     if record is None:
-        return _record(None, *unbroken)
-    stepper = torch.load(file.with_name("optimizer.pt"))
-    stepper["param_groups"][0] = {k: v for k, v in stepper["param_groups"][0].items() if "torchreg" not in k}
-    torch.save(stepper, file.with_name("optimizer.pt"))
-    torch.save(record["halfway"], file)
+        return _record(ours, *unbroken)
+    if "handles" in record["halfway"]:  # release 0.1 kept them in a file of their own
+        torch.save(record["halfway"], file.with_name("torchreg.pt"))
+    else:
+        group.update(record["halfway"])
+    torch.save(stepper, file)
     return _record(record["halfway"], *fitted(resume_from_checkpoint=str(file.parent)))
 
 
@@ -123,8 +133,8 @@ RUNS = {name: partial(in_a_loop, name) for name in HOOKS}
 RUNS |= {"lightning": in_lightning, "transformers": in_transformers}
 
 if __name__ == "__main__":
-    RECORDS.mkdir(exist_ok=True)
+    (records := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
     for name, run in RUNS.items():
-        if not (file := RECORDS / f"{name}.pt").exists():
+        if not (file := records / f"{name}.pt").exists():
             with tempfile.TemporaryDirectory() as folder:
                 torch.save(run(Path(folder)), file)

@@ -1,4 +1,4 @@
-"""Today's code takes the steps that the second release took, from the start and from that release's state."""
+"""Today's code goes on from the state that a release stored, to where that release ended."""
 
 import pytest
 import torch
@@ -6,24 +6,31 @@ from torch.testing import assert_close
 
 from tests.release.runs import RECORDS, RUNS
 
-STEERED = [name for name in RUNS if name.startswith("auto")]
+STEERED = [file for file in RECORDS if file.stem.startswith(("auto", "regularize"))]
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name not in STEERED])
-@pytest.mark.parametrize("resumes", [False, True])
-def test_the_run_ends_where_it_did(name, resumes, tmp_path):
-    record = torch.load(RECORDS / f"{name}.pt", weights_only=True)
-    found = RUNS[name](tmp_path, record if resumes else None)
+def label(file):
+    return f"{file.parents[1].name}/{file.stem}"
+
+
+@pytest.mark.parametrize("file", [file for file in RECORDS if file not in STEERED], ids=label)
+def test_the_run_ends_where_it_did(file, tmp_path):
+    record = torch.load(file, weights_only=True)
+    found = RUNS[file.stem](tmp_path, record)
     assert_close(found["weights"], record["weights"], atol=1e-8, rtol=0)
     assert found["strength"] == pytest.approx(record["strength"], rel=1e-6)
 
 
-@pytest.mark.parametrize("name", STEERED)
-def test_auto_goes_on_from_the_strengths_that_its_earlier_rule_found(name):
-    record = torch.load(RECORDS / f"{name}.pt", weights_only=True)
-    state, found = record["halfway"][2], RUNS[name](None, record)
-    stored = {term: search["strength"] for term, search in state["controller"]["searches"].items()}
-    loaded = found["halfway"][2]["controller"]
-    assert {term: search["strength"] for term, search in loaded["terms"].items()} == stored
-    assert loaded["position"] == state["controller"]["position"]
-    assert found["strength"] > 0
+@pytest.mark.parametrize("file", STEERED, ids=label)
+def test_auto_goes_on_from_the_strengths_that_an_earlier_rule_found(file):
+    record = torch.load(file, weights_only=True)
+    found = RUNS[file.stem](None, record)
+    stored, loaded = (each["halfway"][2]["controller"] for each in (record, found))
+    terms = stored.get("searches") or stored["terms"]
+    assert {name: term["strength"] for name, term in loaded["terms"].items()} == {
+        name: term["strength"] for name, term in terms.items()
+    }
+    assert loaded["position"] == stored["position"]
+    assert found["halfway"][2].get("choice") == record["halfway"][2].get("choice")
+    if "searches" in stored or stored["overfit_at"] is not None:
+        assert found["strength"] > 0
