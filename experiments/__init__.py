@@ -1,6 +1,6 @@
 """The `torchreg` command. Only its flags, its output files and `compare` are public."""
 
 from .api import compare
-from .outcome import Comparison
+from .results.outcome import Comparison
 
 __all__ = ["Comparison", "compare"]

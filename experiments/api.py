@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from . import settings
-from .outcome import Comparison
+from .config import parse_with_keys
+from .results.outcome import Comparison
 
 
 def compare(
@@ -33,8 +33,8 @@ def compare(
         elif value is not None:
             objects[key], flags[key] = value, f"<{getattr(value, '__name__', type(value).__name__)}>"
     flags = {key: _plain(value) for key, value in flags.items()}
-    chosen, keys = settings.parse_with_keys([] if config is None else ["--config", os.fspath(config)], flags)
-    from .comparison import run_comparison
+    chosen, keys = parse_with_keys([] if config is None else ["--config", os.fspath(config)], flags)
+    from .training.comparison import run_comparison
 
     with _as_a_guest():
         return run_comparison(chosen, keys, **objects, prints=False)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import settings
+from . import config
 from .errors import UserError
 
 STUDIES = ("polynomial", "logistic", "path", "prior", "lipschitz", "certified", "compact")
@@ -38,15 +38,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         # These import torch, so they wait until the flags are known to be good.
         if options.command == "compare":
-            chosen, keys = settings.parse_with_keys(rest)
+            chosen, keys = config.parse_with_keys(rest)
             _quieten_frameworks()
-            from .comparison import run_comparison
+            from .training.comparison import run_comparison
 
             run_comparison(chosen, keys)
         elif options.command == "predict":
             parser.parse_args(argv)
             _quieten_frameworks()
-            from . import prediction
+            from .results import prediction
 
             prediction.predict(options.run_dir, options.data, options.out, options.model)
         else:

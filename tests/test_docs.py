@@ -10,8 +10,8 @@ import torch
 import torchreg
 from docs import reference
 from tests.support import mlp
-from torchreg_experiments import settings
-from torchreg_experiments.arms import Arm
+from torchreg_experiments import config as settings
+from torchreg_experiments.training.arms import Arm
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

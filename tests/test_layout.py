@@ -41,9 +41,8 @@ def test_no_subpackages_import_each_other():
         own, *others = (".".join(module.split(".")[:2]) for module in (name, *sources))
         graph.setdefault(own, set()).update(set(others) - {own})
     order = list(TopologicalSorter(graph).static_order())
-    assert (
-        order.index("torchreg._terms") < order.index("torchreg._penalties") < order.index("torchreg._hooks")
-    )
+    rooms = [order.index(f"torchreg.{room}") for room in ("_core", "penalties", "hooks", "auto", "schedules")]
+    assert rooms == sorted(rooms)
 
 
 def test_the_experiments_use_only_the_public_api():

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 from tests.lightning_support import Task, trainer
-from torchreg._kernels import products
-from torchreg._model.wrappers import WRAPPER_CHILDREN
+from torchreg._core.kernels import products
+from torchreg._core.model.wrappers import WRAPPER_CHILDREN
 
 
 def test_functorch_announces_itself_and_batched_gradients_have_no_storage():

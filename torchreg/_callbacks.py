@@ -8,15 +8,16 @@ from typing import ClassVar, Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._checks import State, check_count
-from ._hooks import chosen, constraint, regularizer
-from ._hooks.choice import Outlook
-from ._hooks.handle import Handle
-from ._hooks.hook import Hook, NoWeights, StillFrozen
-from ._penalties.base import Penalty
+from ._core.checks import State, check_count
+from ._core.evaluation import Loss
+from .auto import regularize as chosen
+from .auto.default_penalties import TrainerHints
+from .hooks import constraint, regularizer
+from .hooks.controller import Schedule
+from .hooks.handle import Handle
+from .hooks.hook import Hook, NoWeights, StillFrozen
+from .penalties.base import Penalty
 from .schedules import Auto, Controller
-from .schedules._controller import Schedule
-from .schedules._validation import Loss
 
 FORMAT = 1
 
@@ -25,7 +26,7 @@ class Host(Protocol):
     """A trainer, as the source of the model and of `Auto`'s defaults."""
 
     model: nn.Module
-    outlook: Outlook
+    hints: TrainerHints
 
     def validation(self) -> Iterable[object]: ...
 
@@ -93,7 +94,7 @@ class Core:
             if str(index) in saved:
                 handle.load_state_dict(saved[str(index)])
         self._is_waiting = not self._handles
-        if self._is_waiting and not (host.outlook.thaws and isinstance(problem, StillFrozen)):
+        if self._is_waiting and not (host.hints.thaws and isinstance(problem, StillFrozen)):
             raise problem
 
     def _warn_of_lost_state(self, step: int) -> None:
@@ -164,7 +165,7 @@ class Regularizing(Core):
             if schedule.validation is None:
                 schedule.validation = host.validation()
             if self.penalty is None:
-                return chosen.chosen_for(host.model, optimizer, schedule, host.outlook)
+                return chosen.chosen_for(host.model, optimizer, schedule, host.hints)
         assert self.penalty is not None
         return regularizer.attach(
             self.penalty,

@@ -1,9 +1,38 @@
-"""Where release 0.1 kept the classes that a pickled penalty names, such as one in saved hyperparameters."""
+"""Where earlier releases kept the classes that a pickle names."""
 
 import sys
+from importlib import import_module
 
-from ._model import selection
-from ._penalties import base
-from ._terms import memory
-
-sys.modules.update({"torchreg._selection": selection, "torchreg._penalty": base, "torchreg._memory": memory})
+_MOVED = {
+    "_selection": "_core.model.selection",
+    "_model.selection": "_core.model.selection",
+    "_memory": "_core.terms.memory",
+    "_terms.memory": "_core.terms.memory",
+    "_penalty": "penalties.base",
+    "_hooks.handle": "hooks.handle",
+    "_measure": "measure",
+    "schedules._auto": "auto.controller",
+    **{f"schedules._{name}": f"schedules.{name}" for name in ("feedback", "ramps", "sparsity")},
+    **{
+        f"_penalties.{name}": f"penalties.{name}"
+        for name in [
+            "base",
+            "box",
+            "certified",
+            "channels",
+            "features",
+            "gradient",
+            "group",
+            "lipschitz",
+            "lora",
+            "matrix",
+            "mcp",
+            "nm",
+            "prior",
+            "reference",
+            "shrinkage",
+            "spectral",
+        ]
+    },
+}
+sys.modules.update({f"torchreg.{old}": import_module(f"torchreg.{new}") for old, new in _MOVED.items()})

@@ -13,14 +13,14 @@ from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ._callbacks import FORMAT, Constraining, Core, Regularizing
-from ._checks import State, check_state
-from ._hooks.choice import Outlook
-from ._hooks.hook import Hook
-from ._model.untouched import own_attributes
-from ._model.wrappers import as_model, parameters_by_name
-from ._optimizers.wrappers import unwrap_optimizer
-from ._tensors import is_sharded, whole
-from .schedules._validation import Loss
+from ._core.checks import State, check_state
+from ._core.evaluation import Loss
+from ._core.model.preserve import own_attributes
+from ._core.model.wrappers import as_model, parameters_by_name
+from ._core.optimizers.wrappers import unwrap_optimizer
+from ._core.tensors import gather, is_sharded
+from .auto.default_penalties import TrainerHints
+from .hooks.hook import Hook
 
 __all__ = ["Constrain", "Regularize"]
 
@@ -80,7 +80,7 @@ class _Adapter(Core, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
         weights = parameters_by_name(as_model(parts["model"]))
-        if any(whole(weights[name])[mask].any() for name, mask in self._masks().items()):
+        if any(gather(weights[name])[mask].any() for name, mask in self._masks().items()):
             warnings.warn(
                 "load_best_model_at_end has loaded weights from before their zeros were held, so the "
                 "model is not sparse. Turn it off, or evaluate only after the target has landed.",
@@ -113,7 +113,7 @@ def _in_file(folder: Path | str | None) -> State:
 
 
 class _Host:
-    outlook = Outlook()
+    hints = TrainerHints()
 
     def __init__(self, trainer: Trainer) -> None:
         assert trainer.model_wrapped is not None

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import torchreg
-from torchreg_experiments.store import write_json
+from torchreg_experiments.results.store import write_json
 
 from .data import Examples
 from .tasks import TASKS

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from ..config import TORCHVISION_DATA, Settings
 from ..errors import UserError
-from ..settings import TORCHVISION_DATA, Settings
 from .builtin import bundled, from_torchvision
 from .examples import Source
 from .folder import image_folder

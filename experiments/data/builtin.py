@@ -11,8 +11,8 @@ import torch
 from sklearn import datasets
 from torch import Tensor
 
+from ..config import TORCHVISION_DATA
 from ..errors import UserError
-from ..settings import TORCHVISION_DATA
 from .examples import Source, in_memory
 
 DIABETES_FEATURES = ["age", "sex", "bmi", "bp", "s1", "s2", "s3", "s4", "s5", "s6"]

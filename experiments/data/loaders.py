@@ -10,8 +10,8 @@ from lightning import LightningDataModule
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
 
+from ..config import Settings
 from ..errors import UserError
-from ..settings import Settings
 from .own import OwnData, plain_rows
 
 _HELD_OUT = 0.15

@@ -8,9 +8,9 @@ from lightning import LightningDataModule, LightningModule, seed_everything
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils import data
 
+from ..config import Settings
 from ..errors import UserError
 from ..importing import build, resolve
-from ..settings import Settings
 from .examples import Examples, OneByOne, Source
 
 _CHOICES = (

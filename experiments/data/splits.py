@@ -11,8 +11,8 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from ..config import Settings
 from ..errors import UserError
-from ..settings import Settings
 from .examples import Batch, Examples, Source
 from .scaling import Scaling
 

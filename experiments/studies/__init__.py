@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from ..errors import UserError
-from ..events import tensorboard_command
-from ..store import FORMAT, write_json
+from ..results.store import FORMAT, write_json
+from ..training.events import tensorboard_command
 from .lab import Lab
 
 

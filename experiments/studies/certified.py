@@ -16,7 +16,7 @@ import torchreg
 from torchreg.lightning import Regularize
 
 from ..data.examples import Batch
-from ..plots import panels
+from ..results.plots import panels
 from .attack import certified_accuracy, survives
 from .lab import Lab, Recipe
 

@@ -14,8 +14,8 @@ import torchreg
 
 from ..data.builtin import from_torchvision
 from ..data.examples import Batch
-from ..events import logger_in
-from ..plots import panels
+from ..results.plots import panels
+from ..training.events import logger_in
 from .lab import Lab
 from .residual_cnn import SHAPE, channels_last, latencies, macs, network, share_for, zero_smallest_filters
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from torchreg.lightning import Constrain, Regularize
 
-from .. import settings
+from .. import config
 from ..data import load_source
 from ..data.examples import Batch
 from ..data.splits import Problem
-from ..events import QUIET, fit, logger_in, with_cosine_decay
+from ..training.events import QUIET, fit, logger_in, with_cosine_decay
 
 History = dict[str, list[float]]
 
@@ -97,5 +97,5 @@ def linear_model(features: int, *, bias: bool) -> nn.Linear:
 
 def noisy_digits() -> Problem:
     """The problem of the default comparison."""
-    defaults = settings.parse([])
+    defaults = config.parse([])
     return Problem(load_source(defaults), defaults)

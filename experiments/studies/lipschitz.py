@@ -11,10 +11,10 @@ from torch import nn
 
 import torchreg
 
-from ..arms import Arm
 from ..data.splits import Problem, Splits
-from ..models import build_model
-from ..plots import panels
+from ..results.plots import panels
+from ..training.arms import Arm
+from ..training.models import build_model
 from .attack import certified_accuracy, survives
 from .lab import Lab, Recipe, noisy_digits
 

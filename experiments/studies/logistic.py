@@ -13,7 +13,7 @@ from torch import nn
 import torchreg
 from torchreg.lightning import Regularize
 
-from ..plots import panels
+from ..results.plots import panels
 from .lab import Lab, Recipe, linear_model
 
 _STEPS = 5000

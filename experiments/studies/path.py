@@ -13,7 +13,7 @@ import torchreg
 from torchreg.lightning import Regularize
 
 from ..data.builtin import DIABETES_FEATURES, diabetes
-from ..plots import panels
+from ..results.plots import panels
 from .lab import Lab, Recipe, linear_model
 
 # Each penalty with the largest λ of its path, and the λ of its two-dimensional picture.

@@ -12,7 +12,7 @@ import torchreg
 from torchreg.lightning import Regularize
 
 from ..data.examples import Batch
-from ..plots import panels
+from ..results.plots import panels
 from .lab import Lab, Recipe, linear_model
 
 _DEGREES = (2, 4, 9)

@@ -15,8 +15,8 @@ from torchreg.lightning import Constrain, Regularize
 
 from ..data.builtin import DIABETES_FEATURES, diabetes
 from ..data.splits import Splits
-from ..models import build_model
-from ..plots import panels
+from ..results.plots import panels
+from ..training.models import build_model
 from .lab import Lab, Recipe, linear_model, noisy_digits
 
 _PRIORS = {

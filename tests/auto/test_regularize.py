@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import torchreg
 from tests.auto.ridge import VAL, fit, loss, network, regularized
 from tests.support import assert_same_weights, saved_and_loaded
-from torchreg._penalties.features import FeatureLasso
+from torchreg.penalties.features import FeatureLasso
 
 
 class HeadFirst(nn.Module):

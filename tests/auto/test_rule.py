@@ -11,8 +11,8 @@ from benchmarks.suite import methods
 from benchmarks.suite.networks import dense
 from benchmarks.suite.tasks import TASKS
 from benchmarks.suite.training import loss, train
-from torchreg.schedules._overfitting import Sample, overfits, underfits
-from torchreg.schedules._search import Reading, Search
+from torchreg.auto.overfitting import Sample, overfits, underfits
+from torchreg.auto.search import Reading, Search
 
 
 def history(steps=300, loss=lambda t: 1.0, gap=lambda t: 1.5 * math.log(t), overconfidence=1.0):
@@ -88,4 +88,4 @@ def test_the_suite_uses_a_run_again_only_if_the_code_is_the_same(tmp_path, monke
     (changed := tmp_path / "rule.py").write_text("gain = 2")
     monkeypatch.setattr(methods, "_OURS", (*methods._OURS, changed))
     trial.regularize()
-    assert len(runs) == 2 and any(path.name == "_search.py" for path in methods._OURS)
+    assert len(runs) == 2 and any(path.name == "search.py" for path in methods._OURS)

@@ -8,10 +8,11 @@ from sklearn.metrics import accuracy_score, log_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import sigma
-from torchreg._terms import spectral
-from torchreg_experiments import training, tuning
+from torchreg._core.terms import spectral
 from torchreg_experiments.data.splits import Splits
 from torchreg_experiments.studies.lab import noisy_digits
+from torchreg_experiments.training import run as training
+from torchreg_experiments.training import tuning
 
 
 @pytest.fixture

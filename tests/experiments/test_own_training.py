@@ -13,9 +13,10 @@ import torchreg_experiments
 from tests.experiments import users_code
 from tests.experiments.test_table import clean
 from tests.lightning_support import trainer
-from torchreg_experiments import settings, verdict
-from torchreg_experiments.arms import Arm
+from torchreg_experiments import config as settings
 from torchreg_experiments.cli import main
+from torchreg_experiments.results import verdict
+from torchreg_experiments.training.arms import Arm
 
 
 @pytest.mark.parametrize("name", ["MultiLabel", "Manual", "Busy", "Indirect"])

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from torchreg_experiments import settings
+from torchreg_experiments import config as settings
 
 CLEAN = "lr: 0.01\nlabel_noise: 0.1\narms:\n  l2: {penalty: {class_path: L2, init_args: {strength: 0.001}}}\n"
 

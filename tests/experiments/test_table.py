@@ -7,7 +7,7 @@ import pytest
 import torch
 from sklearn.preprocessing import StandardScaler
 
-from torchreg_experiments import settings
+from torchreg_experiments import config as settings
 from torchreg_experiments.data import cells, load_source
 from torchreg_experiments.data.splits import Problem
 from torchreg_experiments.errors import UserError

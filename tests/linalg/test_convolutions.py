@@ -10,8 +10,8 @@ from torch import nn
 
 from tests.support import sigma, written_out
 from torchreg import SpectralNorm, lipschitz_bound
-from torchreg._linalg import bounds
-from torchreg._linalg.convolution import Convolution
+from torchreg._core.linalg import bounds
+from torchreg._core.linalg.convolution import Convolution
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 

@@ -288,7 +288,7 @@ def test_torchvision_models():
 
 @pytest.mark.parametrize("rank", [0, 1, 300])
 def test_a_large_dense_layer_is_proved_to_the_digit(rank, device, monkeypatch):
-    monkeypatch.setattr("torchreg._linalg.bounds._LARGE", 256)
+    monkeypatch.setattr("torchreg._core.linalg.bounds._LARGE", 256)
     layer = nn.Linear(700, 300).to(device)
     layer.weight.data = (torch.randn(300, rank) @ torch.randn(rank, 700)).to(device)
     truth = torch.linalg.matrix_norm(layer.weight.double(), 2).item()

@@ -12,7 +12,7 @@ import torchreg
 from benchmarks.timing import operations
 from tests.support import assert_same_weights, mlp, pair, saved_and_loaded, train
 from torchreg import Lipschitz, SpectralNorm, attach
-from torchreg._linalg import power
+from torchreg._core.linalg import power
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_the_direct_spectral_gradient_equals_autograds(dtype, squared, device):
 def test_layers_of_one_shape_get_the_same_gradients_in_smaller_batches(workspace, monkeypatch):
     together, apart = pair(nn.ModuleList(nn.Conv2d(6, 6, 3) for _ in range(5)).double())
     SpectralNorm()(together).backward()
-    monkeypatch.setattr("torchreg._linalg.power._BATCH_WORKSPACE", workspace)
+    monkeypatch.setattr("torchreg._core.linalg.power._BATCH_WORKSPACE", workspace)
     SpectralNorm()(apart).backward()
     assert_close([layer.weight.grad for layer in apart], [layer.weight.grad for layer in together])
 
@@ -139,7 +139,7 @@ def test_a_graph_capture_is_refused_where_it_would_freeze_something(every, sched
     """With a stand-in for the capture. test_accelerator.py has a real one."""
     optimizer = optim.SGD((model := mlp()).parameters())
     handle = attach(SpectralNorm(0.1, every=every), model, optimizer, schedule=schedule)
-    monkeypatch.setattr("torchreg._hooks.regularizer.is_capturing", lambda _: True)
+    monkeypatch.setattr("torchreg.hooks.regularizer.is_capturing", lambda _: True)
     is_fixed = every == 1 and schedule is None
     with nullcontext() if is_fixed else pytest.raises(RuntimeError, match="CUDA graph"):
         optimizer.step()

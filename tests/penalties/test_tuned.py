@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import torchreg
 from tests.support import assert_same_weights, mlp, pair, pose_as_accelerator, train
 from torchreg import L1, L2, ElasticNet
-from torchreg._kernels import batching, elementwise
-from torchreg._kernels.products import thin_product
+from torchreg._core.kernels import batching, elementwise
+from torchreg._core.kernels.products import thin_product
 
 each_penalty = pytest.mark.parametrize("tuned", [L1, L2, ElasticNet])
 

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import torchreg
 from tests.support import assert_same_weights, data_loss, fit_digits, mlp, pair, saved_and_loaded, train
 from torchreg import ChannelLasso, GroupLasso, attach
-from torchreg._terms.channels import ChannelNorms
+from torchreg.pruning.channel_norms import ChannelNorms
 from torchreg.schedules import Auto, TargetSparsity
 
 
@@ -128,7 +128,7 @@ class Mixed(nn.Module):
 def test_the_prox_in_portions_equals_the_prox_at_once(make, monkeypatch, device):
     models = pair(Mixed().to(device, torch.float64))
     for model, entries in zip(models, (1 << 18, 30), strict=True):
-        monkeypatch.setattr("torchreg._structure.portions._PORTION", entries)
+        monkeypatch.setattr("torchreg.pruning.chunks._CHUNK", entries)
         optimizer = make(model.parameters(), 0.05)
         attach(ChannelLasso(0.4, input_shape=(1, 4, 4)), model, optimizer, mode="proximal")
         for _ in range(6):

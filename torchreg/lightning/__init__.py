@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._callbacks import FORMAT, Constraining, Core, Regularizing
-from .._checks import State, check_state
-from .._model.wrappers import refuse_sharding
+from .._core.checks import State, check_state
+from .._core.model.wrappers import refuse_sharding
 from . import _features
 from ._host import LightningHost
 

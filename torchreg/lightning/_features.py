@@ -7,11 +7,11 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
-from .._hooks.choice import Outlook
-from .._hooks.hook import Hook
-from .._hooks.penalty_hook import PenaltyHook
-from .._hooks.regularizer import Regularizer
-from .._model.wrappers import parameters_by_name
+from .._core.model.wrappers import parameters_by_name
+from ..auto.default_penalties import TrainerHints
+from ..hooks.hook import Hook
+from ..hooks.penalty_hook import PenaltyHook
+from ..hooks.regularizer import Regularizer
 
 _AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")
 
@@ -22,8 +22,10 @@ def _callbacks(trainer: Trainer, *kinds: str) -> list[Callback]:
     return [each for each in callbacks if any(cls.__name__ in kinds for cls in type(each).__mro__)]
 
 
-def outlook(trainer: Trainer) -> Outlook:
-    return Outlook(bool(_callbacks(trainer, "BaseFinetuning")), bool(_callbacks(trainer, "ModelPruning")))
+def hints(trainer: Trainer) -> TrainerHints:
+    return TrainerHints(
+        bool(_callbacks(trainer, "BaseFinetuning")), bool(_callbacks(trainer, "ModelPruning"))
+    )
 
 
 def warn_of_finders(trainer: Trainer) -> None:

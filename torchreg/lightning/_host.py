@@ -13,8 +13,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._model.untouched import untouched
-from ..schedules._validation import Loss, check_validation, own_reader
+from .._core.evaluation import Loss, check_validation, own_reader
+from .._core.model.preserve import preserve_state
 from . import _features
 
 _BATCH_INDEX = 1  # a first batch often gets extra work, such as plots
@@ -23,7 +23,7 @@ _BATCH_INDEX = 1  # a first batch often gets extra work, such as plots
 class LightningHost:
     def __init__(self, module: LightningModule) -> None:
         self.model: nn.Module = module
-        self.outlook, self._data = _features.outlook(module.trainer), _ValidationData(module.trainer)
+        self.hints, self._data = _features.hints(module.trainer), _ValidationData(module.trainer)
 
     def validation(self) -> Iterable[object]:
         self._data.check()
@@ -116,7 +116,7 @@ class _ModuleLoss:
 
 def _returns_a_loss(module: LightningModule, batch: object) -> bool:
     # It may need what a hook prepares at the start of validation.
-    with suppress(Exception), untouched(module.modules()):
+    with suppress(Exception), preserve_state(module.modules()):
         loss = _loss_of(module.validation_step, batch)
         return isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad
     return False

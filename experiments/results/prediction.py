@@ -1,0 +1,128 @@
+"""`torchreg predict`: a comparison's winner, applied to a new table or folder of images."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from ..data.cells import as_csv, read_cells, summary_rows
+from ..data.columns import Column, encode
+from ..data.folder import all_files, is_image, read_image
+from ..data.scaling import Scale
+from ..data.splits import offered
+from ..errors import UserError
+from ..training.models import is_built_in, make_model, own_factory
+from . import winner
+from .store import written_whole
+from .verdict import Record
+
+_BATCH = 256
+
+
+def predict(folder: Path, source: Path, out: Path | None, model_path: str | None) -> None:
+    """Without `out` it prints the table. Notes go to standard error."""
+    stored = winner.read_description(folder)
+    if not source.exists():
+        raise UserError(f"{source} does not exist.")
+    if out is not None:
+        _check_destination(out, source, folder)
+    if "target" not in stored:
+        raise UserError(
+            f"This model was trained on {stored.get('data')}, and predict needs one from a CSV file or a "
+            "folder of images. In Python, compare(...).model is the trained network."
+        )
+    if source.is_dir() == ("columns" in stored):
+        kind = "a CSV file" if "columns" in stored else "a folder of images"
+        raise UserError(f"This model reads {kind}, and {source} is none.")
+    try:
+        model = winner.with_weights(_fresh_model(stored, model_path), folder)
+        rows, notes = (_for_images if source.is_dir() else _for_table)(model, stored, source)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder / winner.DESCRIPTION} does not describe this model: {error!r}") from None
+    text = as_csv(rows, "\t" if out is not None and out.suffix.lower() == ".tsv" else ",")
+    if out is None:
+        print(text, end="")
+    else:
+        with written_whole(out) as draft:
+            draft.write_text(text, encoding="utf-8")
+        notes.append(f"Wrote {len(rows):,} rows to {out}.")
+    print(*notes, sep="\n", end="\n" if notes else "", file=sys.stderr)
+
+
+def _check_destination(out: Path, source: Path, folder: Path) -> None:
+    if out.is_dir():
+        raise UserError(f"{out} is a folder. Give --out a file name.")
+    read = [source, *(folder / name for name in (winner.WEIGHTS, winner.DESCRIPTION, "results.json"))]
+    if out.exists() and (is_image(out) or any(path.exists() and out.samefile(path) for path in read)):
+        raise UserError(f"{out} is an input, which predict never overwrites. Choose another --out.")
+
+
+def _fresh_model(stored: Record, model_path: str | None) -> nn.Module:
+    """A folder never chooses which code is imported."""
+    if model_path is None and not is_built_in(stored["model"]):
+        raise UserError(
+            f"These are weights of {stored['model']!r}, which is your own code. Name it with --model and its "
+            "import path."
+        )
+    name = model_path or stored["model"]
+    shapes = offered(tuple(stored["input_shape"]), stored["outputs"])
+    return make_model(name, own_factory(name), stored["model_args"], shapes)
+
+
+def _for_table(model: nn.Module, stored: Record, path: Path) -> tuple[pd.DataFrame, list[str]]:
+    cells, columns = read_cells(path), [Column(**column) for column in stored["columns"]]
+    totals = summary_rows(cells, [category for column in columns for category in column.categories or ()])
+    examples = cells.drop(index=totals)
+    inputs, notes = encode(examples, columns)
+    notes += [f"Row {row} sums up the others, so it gets no prediction." for row in totals]
+    answers = _answers(model, stored, _scale(stored, "inputs").apply(inputs).split(_BATCH))
+    for name in answers.columns.intersection(list(cells.columns)):
+        other = f"{name}_predicted"
+        while other in cells.columns:
+            other += "_"
+        answers = answers.rename(columns={name: other})
+        notes.append(f"The table has its own {name!r}, so the predictions are in {other!r}.")
+    return cells.join(answers.set_axis(examples.index)), notes
+
+
+def _for_images(model: nn.Module, stored: Record, root: Path) -> tuple[pd.DataFrame, list[str]]:
+    files = all_files(root)
+    if not (images := list(filter(is_image, files))):
+        raise UserError(f"{root} has no images.")
+    batches = (
+        torch.stack([read_image(path, stored["input_shape"][-1]) for path in images[start : start + _BATCH]])
+        for start in range(0, len(images), _BATCH)
+    )
+    answers = _answers(model, stored, batches)
+    answers.insert(0, "file", [path.relative_to(root).as_posix() for path in images])
+    others = [path for path in files if not is_image(path)]
+    return answers, [
+        f"Left out {len(others)} files that are not images, such as {others[0]}."
+    ] if others else []
+
+
+def _scale(stored: Record, part: str) -> Scale:
+    return Scale(**{key: torch.tensor(v, dtype=torch.float64) for key, v in stored["scaling"][part].items()})
+
+
+@torch.no_grad()
+def _answers(model: nn.Module, stored: Record, batches: Iterable[Tensor]) -> pd.DataFrame:
+    target, classes = stored["target"], stored["classes"]
+    try:
+        outputs = torch.cat([model(batch).reshape(len(batch), -1) for batch in batches]).double()
+    except (RuntimeError, AttributeError, NotImplementedError) as error:
+        raise UserError(
+            f"predict needs a model whose forward gives one tensor for a batch: {error}"
+        ) from None
+    if not outputs.isfinite().all():
+        raise UserError("Some values are too far from the training data for the model to give an answer.")
+    if not classes:
+        return pd.DataFrame({target: _scale(stored, "targets").undo(outputs[:, 0]).numpy()})
+    if outputs.shape[1] == 1:  # a module with its own loss may give one logit
+        outputs = nn.functional.pad(outputs, (1, 0))
+    chances = outputs[:, : len(classes)].softmax(1).numpy()
+    columns = {f"probability_{name}": column for name, column in zip(classes, chances.T, strict=True)}
+    return pd.DataFrame({target: [classes[best] for best in chances.argmax(1)]} | columns)

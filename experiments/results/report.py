@@ -1,0 +1,142 @@
+"""What a comparison prints."""
+
+import math
+import shlex
+import statistics
+from pathlib import Path
+
+from ..training.arms import Arm
+from ..training.events import tensorboard_command
+from ..training.measures import MEASURES, names_for
+from ..training.models import is_built_in
+from .verdict import Candidate, Entry, Record, Score, ranked_yardsticks, ranking, verdict
+from .winner import WEIGHTS, has_model, read_description
+
+
+def describe(results: Record) -> str:
+    config, sizes = results["config"], results["examples"]
+    noise = f", {100 * config['label_noise']:g}% of training labels flipped" if config["label_noise"] else ""
+    return (
+        f"{config['model']} on {config['data']}: {sizes['train']:,} train, {sizes['val']:,} validation, "
+        f"{sizes['test']:,} test{noise}"
+    )
+
+
+def _spread(records: list[Record], key: str, *, percent: bool = False) -> str:
+    values = [record[key] * (100 if percent else 1) for record in records if record.get(key) is not None]
+    if not values:
+        return "–"
+    mean = statistics.fmean(values)
+    # Three digits or more, in whatever units the target has.
+    decimals = (
+        1 if percent else 3 if key.endswith("_r2") or not mean else 2 - math.floor(math.log10(abs(mean)))
+    )
+    style = f",.{max(decimals, 3 if abs(mean) < 100 and not percent else 0)}f"
+    return f"{mean:{style}}" + (f" ± {statistics.stdev(values):{style}}" if len(values) > 1 else "")
+
+
+def _columns(rows: list[list[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows]
+
+
+def _runs(results: Record, arm: str, status: str = "finished") -> list[Record]:
+    return [run for run in results["runs"] if run["arm"] == arm and run["status"] == status]
+
+
+def _tables(results: Record, arms: list[Arm]) -> list[str]:
+    config, score = results["config"], Score.of(results["config"])
+    extras = [("test accuracy %", "test_accuracy", True)] if config["task"] == "classification" else []
+    if config.get("monitor"):
+        extras.append((f"{score.label} on test", "test_monitor", False))
+    headings = [heading for heading, *_ in extras]
+    last = [["arm", "strength", "train loss", "test loss", *headings, "zeros %"]]
+    best = [["arm", "epoch", score.label, "test loss", *headings]]
+
+    def cells(records: list[Record]) -> list[str]:
+        return [_spread(records, key, percent=percent) for _, key, percent in extras]
+
+    for arm in arms:
+        runs = _runs(results, arm.name)
+        stops = [run["best"] for run in runs]
+        losses = [_spread(runs, "train_loss"), _spread(runs, "test_loss")] if runs else ["diverged"] * 2
+        strength = (
+            f"auto, {statistics.median(r['strength'] for r in runs):.2g}" if arm.is_auto and runs else ""
+        )
+        last.append(
+            [
+                arm.name,
+                strength or f"{arm.strength:g}",
+                *losses,
+                *cells(runs),
+                _spread(runs, "sparsity", percent=True),
+            ]
+        )
+        epoch = f"{statistics.fmean(stop['epoch'] for stop in stops):.0f}" if stops else "–"
+        best.append(
+            [arm.name, epoch, _spread(stops, f"val_{score.kind}"), _spread(stops, "test_loss"), *cells(stops)]
+        )
+    seeds = len(results["config"]["seeds"])
+    return [
+        f"\nAt the last epoch ({f'mean ± sd over {seeds} seeds' if seeds > 1 else 'one seed'})",
+        *_columns(last),
+        "\nAt the best validation epoch (early stopping)",
+        *_columns(best),
+    ]
+
+
+def _ranking_table(entries: list[Entry], score: Score, task: str | None) -> list[str]:
+    measures = [(f"test_{name}", MEASURES[name].heading) for name in names_for(task)]
+    columns = [(f"val_{score.kind}", score.label), (f"test_{score.kind}", "on test"), *measures]
+    rows = [["arm or (yardstick)", *(heading for _, heading in columns)]]
+    for entry in sorted(entries, key=lambda entry: score.sign * entry.mean):
+        label = entry.label if isinstance(entry, Candidate) else f"({entry.label})"
+        rows.append(
+            [label, *(_spread(entry.records, key, percent="%" in heading[-1]) for key, heading in columns)]
+        )
+    return (
+        ["\nRanked on validation data. The other columns are on test data.", *_columns(rows)]
+        if entries
+        else []
+    )
+
+
+def _kept_model(folder: Path) -> list[str]:
+    if not has_model(folder):
+        return []
+    stored = read_description(folder)
+    lines = [
+        f"{folder / WEIGHTS} is {stored['arm']} on seed {stored['seed']} at epoch {stored['epoch']}, with a "
+        f"test loss of {stored['scores']['test_loss']:.4g}."
+    ]
+    if "target" in stored:
+        own = "" if is_built_in(stored["model"]) else f" --model {shlex.quote(stored['model'])}"
+        new = "new.csv" if "columns" in stored else "new-images/"
+        lines.append(f"  torchreg predict {shlex.quote(str(folder))} {new} --out predictions.csv{own}")
+    return lines
+
+
+def text(results: Record, folder: Path, arms: list[Arm]) -> str:
+    config, ranked, yardsticks = results["config"], ranking(results, arms), ranked_yardsticks(results)
+    score = Score.of(config)
+    lines = [*_tables(results, arms), *_ranking_table([*ranked, *yardsticks], score, config["task"]), ""]
+    for arm in arms:
+        if seeds := [run["seed"] for run in _runs(results, arm.name, "diverged")]:
+            lines.append(f"{arm.name} diverged on seeds {seeds}, which the tables leave out.")
+        if tuned := results["tuned"].get(arm.name):
+            edge = ", still at the edge of the search" if tuned["at_edge"] else ""
+            lines.append(f"{arm.name}: tuned {tuned['knob']} {tuned['value']:g}{edge}")
+    lines += [*verdict(ranked, score, yardsticks), *_kept_model(folder)]
+    lines += [f"Curves and figures are in {folder}. To explore them:", f"  {tensorboard_command(folder)}"]
+    penalised = [candidate for candidate in ranked if candidate.arm.spec]
+    for candidate in penalised:
+        if candidate is ranked[0]:
+            role = "the recommended arm"
+        elif candidate is penalised[0]:
+            role = "the runner-up to early stopping"
+        elif candidate.arm.chooses:
+            role = "which has no strength to tune"
+        else:
+            continue
+        lines += ["", f"# The code of {candidate.label}, {role}:", *candidate.arm.code()]
+    return "\n".join(lines)

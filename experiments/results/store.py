@@ -1,0 +1,155 @@
+"""The output folder of a comparison. A finished run is on disk before the next one starts."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..errors import UserError
+
+FORMAT = 1
+OUTPUTS = ("curves.png", "tuning.png", "strengths.png", "model.pt", "model.json")
+_KEYS = {
+    "runs": {
+        "arm",
+        "seed",
+        "status",
+        "strength",
+        "train_loss",
+        "val_loss",
+        "test_loss",
+        "sparsity",
+        "best",
+        "history",
+    },
+    "trials": {"arm", "value", "seed", "val_loss"},
+}
+
+
+def _check_records(results: dict[str, Any]) -> None:
+    for kind, keys in _KEYS.items():
+        if not all(keys <= record.keys() for record in results[kind]):
+            raise KeyError(kind)
+    if not isinstance(results["tuned"], dict):
+        raise KeyError("tuned")
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """A draft that then takes the file's place: whole or not at all, even if the process is killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    yield (draft := path.with_name(f".{path.name}.draft"))
+    with draft.open("r+b") as file:
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with written_whole(path) as draft:
+        draft.write_text(json.dumps(content, indent=1, allow_nan=False), encoding="utf-8")
+
+
+def run_folder(folder: Path, arm: str, seed: int) -> Path:
+    return folder / arm / f"seed-{seed}"
+
+
+def default_folder(config: dict[str, Any], examples: dict[str, Any]) -> Path:
+    plain = json.loads(json.dumps([config, examples]))
+    return Path(
+        "runs", f"compare-{hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:8]}"
+    )
+
+
+def stored_arms(folder: Path) -> list[str]:
+    """The arms of the comparison in a folder, if it has one that can be read."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return list(json.loads((folder / "results.json").read_bytes())["config"]["arms"])
+    return []
+
+
+class Store:
+    def __init__(
+        self, folder: Path, config: dict[str, Any], examples: dict[str, Any], *, writes: bool
+    ) -> None:
+        """Under DDP, each rank keeps the results in memory and only the first one `writes`."""
+        self.config, self.examples, self.writes = json.loads(json.dumps(config)), examples, writes
+        self.folder = folder
+        self._file = self.folder / "results.json"
+        self.results = self._read()
+
+    def _read(self) -> dict[str, Any]:
+        if self.folder.exists() and not self.folder.is_dir():
+            raise UserError(f"{self.folder} is a file. Choose a folder with --out.")
+        if not self._file.exists():
+            for name in (*OUTPUTS, *self.config["arms"]):
+                if (self.folder / name).exists():
+                    raise UserError(
+                        f"{self.folder / name} exists and is not this comparison's. Choose another --out."
+                    )
+            identity = {"format": FORMAT, "config": self.config, "examples": self.examples}
+            return identity | {"runs": [], "trials": [], "tuned": {}}
+        try:
+            results = json.loads(self._file.read_bytes())
+            version, saved = results["format"], dict(results["config"])
+            if version == FORMAT:
+                _check_records(results)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise UserError(
+                f"{self._file} is cut off, or is not a comparison's results. Choose another --out."
+            ) from None
+        if version != FORMAT:
+            raise UserError(f"{self._file} has format {version}. Upgrade torchreg, or choose another --out.")
+        saved["examples"], given = results.get("examples"), self.config | {"examples": self.examples}
+        if differences := [key for key in given | saved if saved.get(key) != given.get(key)]:
+            way_on = (
+                "The data has changed, or this release reads it differently. Choose"
+                if differences == ["examples"]
+                else "Repeat its command to continue it, or choose"
+            )
+            raise UserError(
+                f"{self.folder} holds a comparison with other settings ({', '.join(differences)}). "
+                f"{way_on} another --out."
+            )
+        return results
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        if not self.writes:
+            yield
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(
+                f"Another comparison is running in {self.folder}. Wait, or choose another --out."
+            ) from None
+        with lock:
+            self.results = self._read()
+            if not self._file.exists():
+                self.save()
+            yield
+
+    def find(self, kind: str, **keys: Any) -> dict[str, Any] | None:
+        return next((record for record in self.results[kind] if keys.items() <= record.items()), None)
+
+    def add(self, kind: str, record: dict[str, Any]) -> dict[str, Any]:
+        self.results[kind].append(record)
+        self.save()
+        return record
+
+    def save(self) -> None:
+        if self.writes:
+            write_json(self._file, self.results)
+
+    def fresh_run_folder(self, arm: str, seed: int) -> Path:
+        """Without the events of an unfinished attempt, which TensorBoard would draw over the new ones."""
+        folder = run_folder(self.folder, arm, seed)
+        for events in folder.glob("events.out.tfevents.*") if self.writes else ():
+            events.unlink()
+        return folder

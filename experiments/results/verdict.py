@@ -1,0 +1,119 @@
+"""The one ranking that the table, the recommendation and the picture all show."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from ..training.arms import Arm
+
+Record = dict[str, Any]
+
+_WINS = {
+    "constant": "The constant predictor beats",
+    "linear model": "scikit-learn's regularized linear model beats",
+    "boosted trees": "scikit-learn's boosted trees beat",
+}
+
+
+class Score(NamedTuple):
+    """What is judged: the validation loss, or the monitored metric."""
+
+    kind: str
+    label: str
+    sign: int  # makes lower better
+
+    @classmethod
+    def of(cls, config: Record) -> "Score":
+        if monitor := config.get("monitor"):
+            return cls("monitor", monitor, -1 if config["monitor_mode"] == "max" else 1)
+        return cls("loss", "validation loss", 1)
+
+    def values(self, records: list[Record]) -> list[float]:
+        return [record[f"val_{self.kind}"] for record in records]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of the ranking: its record and its validation score for each seed."""
+
+    label: str
+    records: list[Record]
+    values: list[float]
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.values)
+
+    @property
+    def spread(self) -> float:
+        return stdev(self.values) if len(self.values) > 1 else 0.0
+
+
+@dataclass(frozen=True)
+class Candidate(Entry):
+    """An arm at its last epoch. One with no penalty stands for early stopping, at its best epoch."""
+
+    arm: Arm
+
+    @property
+    def is_baseline(self) -> bool:
+        return not self.arm.spec or self.arm.is_weight_decay
+
+
+def ranking(results: Record, arms: list[Arm]) -> list[Candidate]:
+    """Best first, by validation data alone. An arm that diverged on any seed is out."""
+    score, candidates = Score.of(results["config"]), []
+    for arm in arms:
+        runs = [run for run in results["runs"] if run["arm"] == arm.name and run["status"] == "finished"]
+        if len(runs) == len(results["config"]["seeds"]):
+            label, records = (
+                (arm.name, runs) if arm.spec else (f"{arm.name}, stopped early", [r["best"] for r in runs])
+            )
+            candidates.append(Candidate(label, records, score.values(records), arm))
+    return sorted(candidates, key=lambda candidate: (score.sign * candidate.mean, not candidate.is_baseline))
+
+
+def ranked_yardsticks(results: Record) -> list[Entry]:
+    score, records = Score.of(results["config"]), defaultdict(list)
+    for record in results.get("yardsticks", ()):
+        records[record["name"]].append(record)
+    entries = [Entry(name, own, score.values(own)) for name, own in records.items()]
+    return sorted(entries, key=lambda entry: score.sign * entry.mean)
+
+
+def verdict(ranked: list[Candidate], score: Score, yardsticks: Sequence[Entry] = ()) -> list[str]:
+    if not ranked:
+        return ["No arm finished on every seed, so there is none to recommend."]
+    best = ranked[0]
+    lines = [
+        *_against_yardsticks(best, yardsticks, score),
+        f"Recommended: {best.label}, with the best {score.label} of the arms, {best.mean:.3g}.",
+    ]
+    if len(best.values) == 1:
+        return [*lines, "But one seed shows no spread, so the order may be chance. Run more with --seeds."]
+    rival = next((candidate for candidate in ranked if candidate.is_baseline), None)
+    if rival is None or all(candidate.is_baseline for candidate in ranked):
+        return lines
+    name = "weight decay" if rival.arm.spec else "early stopping"
+    lead, spread = abs(best.mean - rival.mean), max(best.spread, rival.spread)
+    if best is rival or lead <= spread:
+        return [*lines, f"No arm beats {name} by more than the seeds' spread."]
+    return [*lines, f"It beats {name} by {lead:.2g}, more than the seeds' spread of {spread:.2g}."]
+
+
+def _against_yardsticks(best: Candidate, yardsticks: Sequence[Entry], score: Score) -> list[str]:
+    def lead(yardstick: Entry) -> float:
+        return score.sign * (best.mean - yardstick.mean)
+
+    lines = []
+    if yardsticks and lead(first := yardsticks[0]) >= 0:
+        doubt = ", which is within the seeds' spread" if lead(first) < max(best.spread, first.spread) else ""
+        lines.append(
+            f"{_WINS[first.label]} every arm: {score.label} {first.mean:.3g} against {best.mean:.3g}{doubt}."
+        )
+    for constant in (each for each in yardsticks if each.label == "constant"):
+        if -lead(constant) <= max(best.spread, constant.spread):
+            lines.append("No arm is clearly better than a constant, so the networks may have learnt nothing.")
+    return lines

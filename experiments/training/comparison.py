@@ -1,0 +1,190 @@
+"""`torchreg compare`: every arm on every seed, continuing from what the folder already holds."""
+
+import math
+import os
+import statistics
+import uuid
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from torch.nn.parameter import is_lazy
+
+from ..config import Settings
+from ..data.loaders import Loaders
+from ..data.splits import Problem
+from ..importing import search_current_folder
+from ..results import plots, report, winner
+from ..results.outcome import Comparison
+from ..results.store import Store, default_folder, stored_arms
+from ..results.verdict import Score, ranking
+from . import preflight, tuning
+from .arms import Arm
+from .models import has_own_steps
+from .problems import make_problem
+from .run import Trained, train, try_a_step
+from .yardsticks import yardsticks
+
+_TINY = 5e6  # inputs × parameters; below this, waking a second thread costs more than it saves
+
+
+def run_comparison(
+    settings: Settings, keys: set[str], model: Any = None, data: Any = None, prints: bool = True
+) -> Comparison:
+    """`keys` are the settings that the user gave. `model` and `data` are objects from Python."""
+    # Under DDP, Lightning starts this same command again for each further rank.
+    first_rank = all(
+        os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
+    )
+    console = Console(quiet=not first_rank, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    search_current_folder()
+    problem = make_problem(settings, keys, model, data)
+    options = preflight.trainer_options(problem)
+    sample = preflight.checked_model(problem)
+    if (
+        math.prod(problem.input_shape or (64,))
+        * sum(p.numel() for p in sample.parameters() if not is_lazy(p))
+        < _TINY
+    ):
+        torch.set_num_threads(1)
+    arms, notes = preflight.checked_arms(problem, options, has_own_steps(sample))
+    if has_own_steps(sample):
+        notes.insert(
+            0,
+            f"{settings.model} is trained by its own steps, loss and optimizers. No yardstick can be held to "
+            "that loss, so none is shown.",
+        )
+    if settings.monitor:
+        notes.append(f"Runs are judged by the {settings.monitor_mode}imum of {settings.monitor}.")
+    is_named = model is None and data is None
+    arms, store = _open_store(problem, arms, has_own_steps(sample), is_named, writes=first_rank)
+    columns = (
+        TextColumn("{task.description:<32}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        "runs",
+        TimeElapsedColumn(),
+    )
+    for line in filter(None, [report.describe(store.results), problem.note, *notes]):
+        console.print(line)
+    rivals = store.results.get("yardsticks")
+    if rivals is None and isinstance(problem, Problem) and not has_own_steps(sample):
+        rivals = yardsticks(problem)
+    with store.opened():
+        store.results["yardsticks"] = rivals or []
+        if done := len(store.results["runs"]) + len(store.results["trials"]):
+            console.print(f"{store.folder} has {done} finished runs, which are kept.")
+        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+            arms = _Runner(problem, options, store, progress).run_all(arms)
+        ranked = ranking(store.results, arms)
+        if first_rank:
+            winner.crown(store.folder, problem, ranked)
+            _draw(store, arms)
+    text, trained = report.text(store.results, store.folder, arms), None
+    if prints:
+        console.print(text)
+    elif first_rank and winner.has_model(store.folder):
+        fresh = try_a_step(problem, Arm("none", {}), options) if has_own_steps(sample) else sample
+        trained = winner.with_weights(fresh, store.folder)
+    best = ranked[0].arm.name if ranked else None
+    return Comparison(store.results["runs"], best, store.folder, text.lstrip(), trained)
+
+
+def _open_store(
+    problem: Problem | Loaders, arms: list[Arm], own_steps: bool, is_named: bool, writes: bool
+) -> tuple[list[Arm], Store]:
+    """A folder from a release with fewer default arms goes on with those."""
+    settings = problem.settings
+    examples = problem.sizes() | {"fingerprint": problem.fingerprint}
+
+    def located(chosen: list[Arm]) -> tuple[Path, dict[str, Any]]:
+        specs = {arm.name: arm.spec for arm in chosen}
+        task = None if own_steps else problem.task
+        config = settings.identity() | {"arms": specs, "task": task, "batch_size": problem.batch_size}
+        if settings.out:
+            return Path(settings.out).expanduser(), config
+        # Objects have no name that would change with their content.
+        return default_folder(config, examples) if is_named else Path(
+            "runs", f"compare-{uuid.uuid4().hex[:8]}"
+        ), config
+
+    second = [arm for arm in arms if not arm.chooses]
+    for older in ([arm for arm in second if not arm.is_weight_decay], second):
+        if settings.has_default_arms and stored_arms(located(older)[0]) == [arm.name for arm in older]:
+            arms = older
+    return arms, Store(*located(arms), examples, writes=writes)
+
+
+def _draw(store: Store, arms: list[Arm]) -> None:
+    plots.curves(store.results).savefig(store.folder / "curves.png")
+    if store.results["trials"]:
+        plots.tuning(store.results, arms).savefig(store.folder / "tuning.png")
+    if any("auto" in run for run in store.results["runs"]):
+        plots.strengths(store.results).savefig(store.folder / "strengths.png")
+
+
+class _Runner:
+    def __init__(
+        self, problem: Problem | Loaders, options: dict[str, Any], store: Store, progress: Progress
+    ) -> None:
+        self.problem, self.options, self.store, self.progress = problem, options, store, progress
+        self.settings = problem.settings
+        self.task = progress.add_task("")
+        self.done = self.planned = 0
+
+    def run_all(self, arms: list[Arm]) -> list[Arm]:
+        """Returns the arms as they ran, with their tuned values."""
+        tuned = [arm for arm in arms if arm.knob and self.settings.tune]
+        self.planned = (
+            len(arms) * len(self.settings.seeds)
+            + len(tuned) * len(self.settings.tune_seeds) * tuning.FIRST_TRIALS
+        )
+        arms = [self._tune(arm) if arm in tuned else arm for arm in arms]
+        for seed in self.settings.seeds:
+            for arm in arms:
+                if not self.store.find("runs", arm=arm.name, seed=seed):
+                    folder = self.store.fresh_run_folder(arm.name, seed)
+                    run, weights = self._train(arm, seed, f"{arm.name}, seed {seed}", folder)
+                    if weights is not None and self.store.writes:
+                        winner.keep_candidate(folder, weights)
+                    self.store.add("runs", run)
+                self.done += 1
+        return arms
+
+    def _tune(self, arm: Arm) -> Arm:
+        value, at_edge = tuning.search(partial(self._validation_loss, arm), arm.first_guess)
+        outcome = {"knob": arm.knob, "value": value, "at_edge": at_edge}
+        if self.store.results["tuned"].get(arm.name) != outcome:
+            self.store.results["tuned"][arm.name] = outcome
+            self.store.save()
+        return arm.tuned(value)
+
+    def _validation_loss(self, arm: Arm, value: float) -> float:
+        losses, score = [], Score.of(self.store.results["config"])
+        key = f"val_{score.kind}"
+        for seed in self.settings.tune_seeds:
+            keys: dict[str, Any] = {"arm": arm.name, "value": value, "seed": seed}
+            trial = self.store.find("trials", **keys)
+            if trial is None:
+                with warnings.catch_warnings():
+                    # Too strong is part of the search.
+                    warnings.filterwarnings("ignore", ".*has (zeroed|flattened)")
+                    run = self._train(
+                        arm.tuned(value), seed, f"{arm.name}, {arm.knob} {value:g}, seed {seed}", None
+                    ).run
+                trial = self.store.add("trials", keys | {"val_loss": run["val_loss"], key: run[key]})
+            losses.append(math.inf if trial[key] is None else score.sign * trial[key])
+            self.done += 1
+        return statistics.fmean(losses)
+
+    def _train(self, arm: Arm, seed: int, label: str, folder: Path | None) -> Trained:
+        self.planned = max(self.planned, self.done + 1)
+        self.progress.update(self.task, description=label, completed=self.done, total=self.planned)
+        if self.progress.disable:  # in a log file, a line per run stands in for the bar
+            self.progress.console.print(f"[{self.done + 1}/{self.planned}] {label}")
+        advance = partial(self.progress.advance, self.task, 1 / self.settings.epochs)
+        return train(self.problem, arm, seed, self.options, folder, advance)

@@ -1,0 +1,99 @@
+"""What the comparison and the studies share of Lightning and TensorBoard."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch import nn
+
+from ..errors import UserError
+
+QUIET: dict[str, Any] = {
+    "accelerator": "cpu",
+    "devices": 1,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "enable_progress_bar": False,
+}
+OVERFITTING_CHARTS = {
+    "Train against test": {
+        kind: ["Multiline", [f"{kind}/train", f"{kind}/test"]] for kind in ("loss", "accuracy")
+    }
+}
+_BINS = 30  # as many as TensorBoard draws
+
+
+def logger_in(folder: Path) -> TensorBoardLogger:
+    """With a long queue, so that training never waits for the writer's thread."""
+    return TensorBoardLogger(folder, name="", version="", default_hp_metric=False, max_queue=1000)
+
+
+@contextmanager
+def scratch_logger() -> Iterator[TensorBoardLogger]:
+    """For a run that keeps nothing, since a module's own callbacks and logging may need a logger."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        yield logger_in(Path(scratch))
+
+
+def with_cosine_decay(optimizer: torch.optim.Optimizer, steps: int) -> dict[str, Any]:
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
+
+
+def fit(trainer: Trainer, module: LightningModule, **data: Any) -> None:
+    try:
+        trainer.fit(module, **data)
+    except SystemExit:
+        if trainer.interrupted:  # Lightning turns Ctrl-C into a silent exit
+            raise KeyboardInterrupt from None
+        raise
+    except MisconfigurationException as error:
+        raise UserError(f"Lightning refuses this set-up: {error}") from None
+
+
+@contextmanager
+def as_in_validation(module: LightningModule) -> Iterator[None]:
+    """In eval mode, with nothing logged."""
+    trainer, modes = module.trainer, {part: part.training for part in module.modules()}
+    stage, loggers = trainer.state.stage, trainer.loggers
+    module.eval()
+    trainer.validating = True  # a DataModule's transfer hooks ask this before they augment
+    trainer.loggers = [DummyLogger() for _ in loggers]
+    try:
+        yield
+    finally:
+        trainer.state.stage, trainer.loggers = stage, loggers
+        module.train(modes[module])  # an override may undo what its eval did
+        for part, mode in modes.items():
+            part.training = mode
+
+
+def log_histograms(logger: TensorBoardLogger, model: nn.Module, epoch: int) -> None:
+    # Not add_histogram: it wakes NumPy's threads, which then fight PyTorch's for the cores.
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            values = weight.detach().flatten().cpu().double().nan_to_num(0.0, 0.0, 0.0)
+            counts, edges = torch.histogram(values, _BINS)
+            moments = [t.item() for t in (*values.aminmax(), counts.sum(), values.sum(), values @ values)]
+            buckets = edges.tolist(), [0, *counts.tolist()]  # TensorBoard stores right edges only
+            logger.experiment.add_histogram_raw(f"weights/{name}", *moments, *buckets, epoch)
+
+
+def tensorboard_command(folder: Path) -> str:
+    """With the path of this environment's own, which need not be activated."""
+    program = Path(sys.executable).with_name("tensorboard")
+    if shutil.which("tensorboard") or not program.exists():
+        program = Path("tensorboard")
+    elif program.is_relative_to(Path.cwd()):
+        program = program.relative_to(Path.cwd())
+    return f"{shlex.quote(str(program))} --logdir {shlex.quote(str(folder))}"

@@ -1,0 +1,67 @@
+"""Which training a comparison uses, and on what data."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from lightning import seed_everything
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from ..config import Settings
+from ..data import is_own, load_source
+from ..data.loaders import Loaders
+from ..data.own import as_source, own_data
+from ..data.splits import Problem
+from ..errors import UserError
+from ..importing import build
+from .models import has_own_steps, own_factory
+
+_OFFERED = {"input_shape", "num_outputs", "num_classes"}
+_FOR_OUR_LOADERS = ("train_size", "val_size", "label_noise", "batch_size", "image_size", "task", "target")
+_EPOCHS = 50
+
+
+def make_problem(
+    settings: Settings, keys: set[str], model: Any = None, data: Any = None
+) -> Problem | Loaders:
+    """`keys` are the settings that the user gave. `model` and `data` are objects from Python."""
+    factory = own_factory(settings.model, model)
+    if factory is None:
+        return Problem(load_source(settings, None if data is None else own_data(settings, data)), settings)
+    if "data" not in keys or settings.data == settings.model:
+        sample = _sample(settings, factory, {})
+        if has_own_steps(sample) and is_overridden("train_dataloader", sample):
+            unset: dict[str, Any] = {
+                "train_size": None,
+                "val_size": None,
+                "label_noise": 0.0,
+                "epochs": _EPOCHS,
+            }
+            settings = replace(
+                settings, data=settings.model, **{k: v for k, v in unset.items() if k not in keys}
+            )
+            data = sample
+    if data is None and not is_own(settings):
+        return Problem(load_source(settings), settings, factory)
+    own, offered = own_data(settings, data), {}
+    if _OFFERED & inspect.signature(factory).parameters.keys():
+        with suppress(UserError):  # only (inputs, targets) batches tell these
+            offered = Problem(as_source(own), settings).offered
+    if not has_own_steps(_sample(settings, factory, offered) or factory):
+        return Problem(load_source(settings, own), settings, factory)
+    for key in _FOR_OUR_LOADERS:
+        if getattr(settings, key):
+            raise UserError(
+                f"{settings.model} trains on your own loaders, so {key} has no effect. Leave it out."
+            )
+    return Loaders(own, settings, factory, offered)
+
+
+def _sample(settings: Settings, factory: Callable[..., Any], offered: dict[str, Any]) -> Any:
+    """The model, or None if it cannot be built yet. Building it for a run reports why."""
+    seed_everything(0, verbose=False)
+    with suppress(UserError):
+        return build(settings.model, factory, settings.model_args, offered)
+    return None

@@ -1,0 +1,236 @@
+"""Tuned forms of Ω = l1·Σ|w| + l2·Σw²: its value, its gradient and its prox.
+
+The plain formulas are in `_penalties/shrinkage.py`, and tests hold the two equal. A CPU works through
+cache-sized pieces; an accelerator gets one launch per operation for many tensors.
+"""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..step_size import StepSize
+from ..tensors import Scalar, add_up, is_half, is_sharded, local, under_transform, upcast
+from .batching import OWN_LAUNCH, pieces, spans, worklist
+from .device import on_host
+
+Tensors = list[Tensor] | tuple[Tensor, ...]
+
+_softshrink: Any = torch._C._nn.softshrink  # the public one has no `out`
+_NODE = 1 << 24  # weights per autograd node on an accelerator, which outruns Python on fewer
+_BLOCK = 256  # one float32 reduction over millions of values drifts by percents; one over a block does not
+
+
+def can_sum(tensors: Sequence[Tensor]) -> bool:
+    if torch.compiler.is_compiling() or under_transform():
+        return False
+    alike = len({(t.device, t.dtype) for t in tensors}) == 1
+    return alike and not (tensors[0].is_complex() or any(map(is_sharded, tensors)))
+
+
+def total(tensors: Sequence[Tensor], strengths: Sequence[float], l1: float, l2: float) -> Tensor:
+    """Σ strength · Ω(tensor)."""
+    alike = len(set(strengths)) == 1
+    # One node per span, so that backward frees each gradient before it makes the next.
+    value = add_up(
+        [
+            _Total.apply(l1, l2, None if alike else strengths[span], *tensors[span])
+            for span in spans(tensors, _NODE)
+        ]
+    )
+    return strengths[0] * value if alike and strengths[0] != 1 else value
+
+
+class _Total(torch.autograd.Function):
+    """Saves nothing but the weights, and makes one temporary per gradient where autograd makes several."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, l1: float, l2: float, strengths: Sequence[float] | None, *tensors: Tensor
+    ) -> Tensor:
+        ctx.mixture, ctx.strengths = (l1, l2), strengths
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        if not (l1 and l2):
+            return _power_sum(tensors, 1 if l1 else 2, strengths)
+        return l1 * _power_sum(tensors, 1, strengths) + l2 * _power_sum(tensors, 2, strengths)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *_weighted(_gradients(ctx.saved_tensors, scale, *ctx.mixture), ctx.strengths)
+
+    @staticmethod
+    def jvp(ctx: Any, _l1: None, _l2: None, _strengths: None, *tangents: Tensor) -> Tensor:
+        gradients = _weighted(_gradients(ctx.saved_tensors, 1.0, *ctx.mixture), ctx.strengths)
+        return add_up([upcast(g * t).sum() for g, t in zip(gradients, tangents, strict=True)])
+
+
+def _weighted(tensors: Tensors, strengths: Sequence[float] | None) -> Tensors:
+    if strengths is None:
+        return tensors
+    return [tensor * strength for tensor, strength in zip(tensors, strengths, strict=True)]
+
+
+def _power_sum(tensors: Tensors, power: int, strengths: Sequence[float] | None) -> Tensor:
+    if on_host(tensors[0]):
+        return add_up(list(_weighted([_cpu_power_sum(tensor, power) for tensor in tensors], strengths)))
+    norms = torch._foreach_norm(tensors, power, dtype=torch.float32 if is_half(tensors[0]) else None)
+    if strengths is not None:
+        torch._foreach_mul_(norms, [strength ** (1 / power) for strength in strengths])
+    return torch.stack(norms).pow(power).sum()
+
+
+def _cpu_power_sum(tensor: Tensor, power: int) -> Tensor:
+    if power == 2 and tensor.numel() % _BLOCK == 0 and tensor.is_contiguous() and not is_half(tensor):
+        return torch.linalg.vector_norm(tensor.view(-1, _BLOCK), dim=1).square_().sum()
+    magnitude = torch.abs if power == 1 else torch.square
+    return add_up([magnitude(upcast(piece), out=scratch).sum() for (piece,), scratch in worklist([tensor])])
+
+
+def _gradients(weights: Tensors, scale: Scalar, l1: float, l2: float) -> Tensors:
+    if torch.is_grad_enabled() or (isinstance(scale, Tensor) and not torch._C._has_storage(scale)):
+        # A double or a batched backward pass.
+        return [(scale * (l1 * w.sign() + 2 * l2 * w)).to(w.dtype) for w in weights]
+    if not l1:
+        return torch._foreach_mul(weights, 2 * l2 * scale)
+    if on_host(weights[0]) and not l2:
+        gradients = [torch.empty_like(weight) for weight in weights]
+        for pair in zip(weights, gradients, strict=True):
+            for weight, gradient in pieces(*pair):
+                torch.sign(weight, out=gradient).mul_(scale)
+        return gradients
+    gradients = list(torch._foreach_sign(weights))
+    if l2:
+        torch._foreach_add_(gradients, weights, alpha=2 * l2 / l1)
+    torch._foreach_mul_(gradients, l1 * scale)
+    return gradients
+
+
+def add_gradient(
+    weights: Sequence[Tensor], targets: Sequence[Tensor], scale: Scalar, l1: float, l2: float
+) -> None:
+    """target += scale · ∇Ω. A target may be its weight."""
+    weights, targets = list(map(local, weights)), list(map(local, targets))
+    if not l1 and not isinstance(scale, Tensor):
+        torch._foreach_add_(targets, weights, alpha=2 * l2 * scale)
+    elif on_host(weights[0]):
+        factor = float(scale)
+        apart = weights[0].data_ptr() != targets[0].data_ptr() and weights[0].numel() > 0
+        for (weight, target), scratch in worklist(weights, targets):
+            if l2 and apart:  # first, because reading two tensors at once makes the best use of memory
+                target.add_(weight, alpha=2 * l2 * factor)
+            signs = torch.sign(weight, out=scratch)
+            if l2 and not apart:
+                target.add_(weight, alpha=2 * l2 * factor)
+            target.add_(signs, alpha=l1 * factor)
+    else:
+        for span in spans(weights):
+            torch._foreach_add_(targets[span], _gradients(weights[span], scale, l1, l2))
+
+
+def shrink(weights: Sequence[Tensor], size: StepSize, l1: float, l2: float) -> None:
+    """The prox, in place."""
+    weights = list(map(local, weights))
+    accumulators = [upcast(local(tensor)) for tensor in size.accumulators or ()]
+    # The floor keeps the step finite where eps is 0 and a weight has had no gradient.
+    numbers = size.rate, size.eps + 1e-15, 0.0 if size.limit is None else size.limit
+    if on_host(weights[0]):
+        _shrink_each(weights, accumulators, numbers, size.root, l1, l2)
+    else:
+        # Tensor by tensor takes half the passes, but needs its numbers on the host.
+        are_plain = not any(isinstance(number, Tensor) for number in numbers)
+        alone = [are_plain and weight.numel() >= OWN_LAUNCH for weight in weights]
+        if any(alone):
+            large = list(compress(weights, alone)), list(compress(accumulators, alone))
+            _shrink_each(*large, numbers, size.root, l1, l2)
+        rest = [not flag for flag in alone]
+        weights, accumulators = list(compress(weights, rest)), list(compress(accumulators, rest))
+        for span in spans(weights) if weights else ():
+            _shrink(weights[span], accumulators[span], *numbers, size.root, l1, l2)
+
+
+def _shrink_each(
+    weights: list[Tensor],
+    accumulators: list[Tensor],
+    numbers: Sequence[Scalar],
+    root: bool,
+    l1: float,
+    l2: float,
+) -> None:
+    rate, eps, limit = map(float, numbers)
+    if not accumulators:
+        _shrink_evenly(weights, rate, l1, l2)
+    elif l2:
+        for pair in zip(weights, accumulators, strict=True):
+            for weight, accumulator in pieces(*pair):
+                _shrink([weight], [accumulator], rate, eps, limit, root, l1, l2)
+    else:
+        _threshold_unevenly(weights, accumulators, l1 * rate, eps, limit, root)
+
+
+def _shrink(
+    weights: list[Tensor],
+    accumulators: list[Tensor],
+    rate: Scalar,
+    eps: Scalar,
+    limit: Scalar,
+    root: bool,
+    l1: float,
+    l2: float,
+) -> None:
+    magnitudes = torch._foreach_abs(weights)
+    if accumulators:
+        steps = torch._foreach_sqrt(accumulators) if root else torch._foreach_mul(accumulators, 1.0)
+        _add_(steps, eps)
+        torch._foreach_reciprocal_(steps)
+        torch._foreach_mul_(steps, rate)
+        shrunk = torch._foreach_add(magnitudes, steps, alpha=-l1)
+        if l2:
+            torch._foreach_mul_(steps, 2 * l2)
+            torch._foreach_add_(steps, 1.0)
+            torch._foreach_div_(shrunk, steps)
+        _add_(magnitudes, -limit)
+        torch._foreach_maximum_(magnitudes, shrunk)
+    else:
+        _add_(magnitudes, -l1 * rate)
+        if l2:
+            torch._foreach_mul_(magnitudes, 1 / (1 + 2 * l2 * rate))
+    torch._foreach_clamp_min_(magnitudes, 0.0)
+    torch._foreach_sign_(weights)
+    torch._foreach_mul_(weights, magnitudes)
+
+
+def _add_(tensors: Tensors, number: Scalar) -> None:
+    # Without `alpha`, a tensor is read as a Python number, which waits for the accelerator.
+    if isinstance(number, Tensor):
+        torch._foreach_add_(tensors, number, alpha=1)
+    else:
+        torch._foreach_add_(tensors, number)
+
+
+def _shrink_evenly(weights: list[Tensor], step: float, l1: float, l2: float) -> None:
+    for weight in weights:
+        for (piece,) in pieces(weight) if l1 and l2 else [(weight,)]:
+            if l1:
+                _softshrink(piece, l1 * step, out=piece)
+            if l2:
+                piece.div_(1 + 2 * l2 * step)
+
+
+def _threshold_unevenly(
+    weights: list[Tensor], accumulators: list[Tensor], rate: float, eps: float, limit: float, root: bool
+) -> None:
+    """A threshold of rate/d on w is a threshold of rate on w·d, which one kernel can apply."""
+    offset = upcast(weights[0].new_empty(())).fill_(eps)
+    for (weight, accumulator), scratch in worklist(weights, accumulators):
+        spread = torch.empty_like(weight) if scratch is None else scratch
+        torch.add(_root(accumulator, spread) if root else accumulator, offset, out=spread)
+        weight.mul_(spread.clamp_min_(rate / limit))
+        _softshrink(weight, rate, out=weight).div_(spread)
+
+
+def _root(piece: Tensor, out: Tensor) -> Tensor:
+    # On a CPU, these two are vector instructions, where sqrt is a slower library call.
+    return torch.rsqrt(piece, out=out).reciprocal_() if on_host(piece) else torch.sqrt(piece, out=out)

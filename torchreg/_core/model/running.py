@@ -1,0 +1,64 @@
+"""Running a user's model without leaving a trace in it."""
+
+import random
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..tensors import is_sharded
+from .wrappers import is_fully_sharded, unwrap
+
+
+def runnable(model: object, purpose: str) -> nn.Module:
+    """The bare module, checked for uses that run a forward pass of their own."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{purpose} runs the model, so pass the nn.Module, not a {type(model).__name__}.")
+    module = unwrap(model)
+    if any(map(is_fully_sharded, module.modules())) or any(map(is_sharded, module.parameters())):
+        raise ValueError(
+            f"{purpose} runs the model, which would disturb its sharding. "
+            "Use an unsharded copy, DDP, or SpectralNorm without input_shape."
+        )
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise ValueError(f"{purpose} found a lazy layer with no weights yet. Run one forward pass first.")
+    return module
+
+
+def forked_generators(device: torch.device) -> AbstractContextManager[object]:
+    """PyTorch's global generators get their states back afterwards."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+
+
+@contextmanager
+def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
+    """Loaders, augmentations and dropout draw from the global generators, which training must keep."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with forked_generators(device):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    like = next((p for p in (*model.parameters(), *model.buffers()) if p.is_floating_point()), torch.empty(0))
+    return torch.zeros(1, *shape, dtype=like.dtype, device=like.device)
+
+
+def run_example(model: nn.Module, shape: tuple[int, ...]) -> None:
+    example = example_input(model, shape)
+    try:
+        with torch.no_grad(), forked_generators(example.device):
+            model(example)
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
+        raise ValueError(
+            f"The model does not run on a float input of input_shape={shape}, which is one example's shape "
+            f"without the batch axis: {error}"
+        ) from error

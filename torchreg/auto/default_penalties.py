@@ -1,0 +1,101 @@
+"""Which terms and which mode `regularize` uses, from the model and the optimizer."""
+
+import glob
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._core.linalg.operators import fixed_block
+from .._core.model.exemptions import is_exempt
+from .._core.model.selection import Catalogue, Selector
+from .._core.model.slots import Slot
+from .._core.optimizers.families import takes_decoupled_decay
+from .._core.tensors import full_precision, gather, upcast
+from ..hooks.hook import NoWeights
+from ..penalties.base import Penalty, Sum
+from ..penalties.features import FeatureLasso
+from ..penalties.reference import L2SP
+from ..penalties.shrinkage import L2
+
+_TRAINED = 1.4  # of the largest singular value that random entries of the same size would have
+_SMALLEST_SIDE = 8
+
+
+class TrainerHints(NamedTuple):
+    """What a trainer is going to do to the weights."""
+
+    thaws: bool = False
+    prunes: bool = False
+
+
+class Choice(NamedTuple):
+    """docs/formats.md lists these fields."""
+
+    mode: str
+    terms: dict[str, list[str]]  # each term's weights
+    reference: dict[str, Tensor]  # L2SP's
+
+    def penalty(self) -> Penalty:
+        terms: list[Penalty] = []
+        for kind, names in self.terms.items():
+            include = list(map(glob.escape, names))
+            if kind == "L2SP":
+                terms.append(L2SP(reference=self.reference, include=include))
+            else:
+                terms.append({"L2": L2, "FeatureLasso": FeatureLasso}[kind](include=include))
+        return Sum(terms)
+
+
+def trained_slots(model: nn.Module, optimizer: Optimizer, hints: TrainerHints) -> list[Slot]:
+    stepped = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+    slots = [slot for slot in Selector().slots(Catalogue(model)) if not is_exempt(slot)]
+    if chosen := {slot.name for slot in slots if not stepped.isdisjoint(slot.parameters.values())}:
+        return [slot for slot in slots if slot.name in chosen or (hints.thaws and not slot.trainable)]
+    raise NoWeights(
+        f"{type(optimizer).__name__} trains none of this model's weight matrices. Build it from the model's "
+        "parameters, after sharding or replacing them."
+    )
+
+
+@torch.no_grad()
+def choose(
+    slots: list[Slot], optimizer: Optimizer, called: Iterable[nn.Module], hints: TrainerHints
+) -> Choice:
+    """`called` has the model's modules in the order in which they run."""
+    weights = {slot.name: gather(slot.site().tensor) for slot in slots}
+    is_trained = {name: _looks_trained(weight) for name, weight in weights.items()}
+    # A pretrained model has small matrices too, whose spectrum tells little.
+    is_pretrained = 2 * sum(weights[name].numel() for name in weights if is_trained[name]) > sum(
+        weight.numel() for weight in weights.values()
+    )
+    *body, last = weights
+    # An adapter's start is the pretrained model, whatever its factors are.
+    anchored = [n for n in weights if "lora_" in n or (is_pretrained and (n in body or is_trained[last]))]
+    fresh = [name for name in weights if name not in anchored]
+    first = next((layer for layer in called if any(p.ndim > 1 for p in layer.parameters(False))), None)
+    inputs = [slot.name for slot in slots if slot.owners[-1] is first and slot.name in fresh]
+    terms = {"L2": fresh, "FeatureLasso": inputs if isinstance(first, nn.Linear) else [], "L2SP": anchored}
+    is_computed = hints.prunes or any(slot.computed for slot in slots)
+    return Choice(
+        "decoupled" if takes_decoupled_decay(optimizer) and not is_computed else "gradient",
+        {kind: names for kind, names in terms.items() if names},
+        {name: weights[name].detach() for name in anchored},
+    )
+
+
+def _looks_trained(weight: Tensor) -> bool:
+    """Training makes a few directions stand out, and no usual initialisation does."""
+    matrix = upcast(weight).flatten(1)
+    if min(matrix.shape) < _SMALLEST_SIDE:
+        return False
+    vector = fixed_block((1, len(matrix)), matrix.dtype, matrix.device)
+    with full_precision(matrix.device):
+        for _ in range(10):
+            vector = nn.functional.normalize(vector @ matrix @ matrix.mH)
+        largest = (vector @ matrix).norm()
+    random = matrix.norm() / math.sqrt(matrix.numel()) * sum(map(math.sqrt, matrix.shape))
+    return bool(largest > _TRAINED * random)

@@ -1,0 +1,113 @@
+"""What `Auto` measures on one validation batch."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._core.optimizers.families import decay_rate
+from .._core.tensors import Scalar, full_precision, gather, upcast
+from ..hooks.strength import Run
+from .overfitting import Sample
+from .search import Reading
+
+_SAMPLE = 4096  # entries of each weight from which the size of an update is estimated
+_ROUNDING = 1e-3  # of ‖∇Ω‖²; a smaller part across the weights is none
+_TINY = 1e-300
+_VALIDATION, _TRAINING, _OMEGA, _WEIGHTS = range(4)
+
+
+class Probe:
+    """Begins before the optimizer's update and ends after it."""
+
+    def __init__(
+        self, run: Run, loss: Tensor, gradients: dict[Tensor, Tensor | None], scales: tuple[Scalar, Scalar]
+    ) -> None:
+        """`gradients` are the validation loss's. `scales` are the factors on those and on training's."""
+        self._run, self._step, self._loss, self._scales = run, run.step, loss, scales
+        self._groups = {p: group for group in run.optimizer.param_groups for p in group["params"]}
+        self._moved: list[list[Tensor]] = [[] for _ in run.given_strengths()]
+        self._grams = [self._gram(term, gradients) for term in range(len(self._moved))]
+        self._before: dict[Tensor, Tensor] = {}
+
+    def _gram(self, term: int, validation: dict[Tensor, Tensor | None]) -> Tensor:
+        """The inner products of the validation gradient, the training gradient, ∇Ω and the weights."""
+        total = torch.zeros(4, 4, dtype=torch.float64, device=self._loss.device)
+        for weights, omega_gradients in self._run.omega_gradients(term):
+            self._moved[term] += weights
+            columns = [validation[p] for p in weights], map(self._descent, weights), omega_gradients, weights
+            parts = [_flat(part, p) for column in columns for part, p in zip(column, weights, strict=True)]
+            rows = torch.cat(parts).view(4, -1)
+            with full_precision(rows.device):
+                total += (rows @ rows.mH).real.to(total.device)
+        return total
+
+    def _descent(self, weight: Tensor) -> Tensor | None:
+        gradient = weight.grad
+        return -gradient if gradient is not None and self._groups[weight].get("maximize") else gradient
+
+    def before_update(self) -> None:
+        """A decoupled penalty has acted, so what moves the weights from here on is the optimizer."""
+        if self._run.is_decoupled:
+            self._before = {p: _sample(p).clone() for weights in self._moved for p in weights}
+
+    def _update_squares(self) -> dict[Tensor, float]:
+        """‖update‖²/lr² of each weight."""
+        if not self._before:
+            return {}
+        changes = torch._foreach_sub(list(map(_sample, self._before)), list(self._before.values()))
+        norms = torch.stack([norm.to(self._loss.device) for norm in torch._foreach_norm(changes)]).tolist()
+        rates = [float(decay_rate(self._run.optimizer, self._groups[p])) or math.inf for p in self._before]
+        triples = zip(self._before, norms, rates, strict=True)
+        return {p: _stride(p) * (norm / rate) ** 2 for p, norm, rate in triples}
+
+    def finish(self, *counts: float) -> tuple[Sample, list[Reading], list[float]]:
+        """The counts come back as their sums over the ranks, each of which gets the same figures."""
+        scales = torch.tensor([*map(float, self._scales), 1.0, 1.0], dtype=torch.float64)
+        grams = torch.stack(self._grams).cpu() / scales / scales[:, None]
+        squares = self._update_squares()
+        updates = [sum(squares.get(p, 0.0) for p in weights) for weights in self._moved]
+        figures = torch.cat([grams.flatten(), grams.new_tensor([*updates, self._loss.item(), *counts])])
+        figures, ranks = self._mean_over_ranks(figures)
+        grams, rest = figures[: grams.numel()].view_as(grams), figures[grams.numel() :].tolist()
+        updates, (loss, *means) = rest[: len(updates)], rest[len(updates) :]
+        total = grams.sum(0).tolist()
+        gap = math.log(total[_VALIDATION][_VALIDATION] + _TINY) - math.log(
+            total[_TRAINING][_TRAINING] + _TINY
+        )
+        sample = Sample(self._step, loss, gap, total[_VALIDATION][_WEIGHTS] - total[_TRAINING][_WEIGHTS])
+        readings = [self._reading(*own, total) for own in zip(grams.tolist(), updates, strict=True)]
+        return sample, readings, [ranks * mean for mean in means]
+
+    def _reading(self, gram: Sequence[list[float]], update: float, total: Sequence[list[float]]) -> Reading:
+        along = gram[_OMEGA][_WEIGHTS] / (gram[_WEIGHTS][_WEIGHTS] + _TINY)
+        across = gram[_OMEGA][_OMEGA] - along * gram[_OMEGA][_WEIGHTS]
+        shape = gram[_VALIDATION][_OMEGA] - along * gram[_VALIDATION][_WEIGHTS]
+        size = total[_VALIDATION][_VALIDATION]
+        return Reading(
+            total[_VALIDATION][_WEIGHTS] / math.sqrt(size * total[_WEIGHTS][_WEIGHTS] + _TINY),
+            shape / math.sqrt(size * across + _TINY) if across > _ROUNDING * gram[_OMEGA][_OMEGA] else 0.0,
+            math.sqrt(gram[_OMEGA][_OMEGA]),
+            math.sqrt(update if self._run.is_decoupled else gram[_TRAINING][_TRAINING]),
+        )
+
+    def _mean_over_ranks(self, figures: Tensor) -> tuple[Tensor, int]:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return figures, 1
+        total, ranks = figures.to(self._loss.device), torch.distributed.get_world_size(self._run.replicas)
+        torch.distributed.all_reduce(total, group=self._run.replicas)
+        return total.cpu() / ranks, ranks
+
+
+def _flat(part: Tensor | None, weight: Tensor) -> Tensor:
+    part = gather(torch.zeros_like(weight) if part is None else part)
+    return upcast(part.to_dense() if part.is_sparse else part).flatten()
+
+
+def _stride(weight: Tensor) -> int:
+    return weight.numel() // _SAMPLE | 1  # odd, so that it does not stay in one column
+
+
+def _sample(weight: Tensor) -> Tensor:
+    return upcast(gather(weight.detach()).flatten()[:: _stride(weight)])

@@ -1,0 +1,136 @@
+"""`constrain`: a projection after every optimizer step."""
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._core.checks import check_choice, check_number
+from .._core.model.sites import Site
+from .._core.model.wrappers import Model
+from .._core.tensors import gather, is_half, local, outside_autograd, upcast
+from .._core.terms.balls import fill
+from .._core.terms.stacks import unstacked
+from .._core.terms.term import Term
+from ..penalties.base import Penalty
+from ..penalties.lowering import check_penalty, term_of
+from .handle import Handle
+from .penalty_hook import PenaltyHook
+from .plan import Plan, refuse_computed
+from .residuals import write_towards_zero
+
+
+def constrain(
+    penalty: Penalty,
+    model: Model,
+    optimizer: Optimizer,
+    *,
+    bound: float,
+    per: str = "model",
+    equal: bool = False,
+) -> Handle:
+    """Keeps `penalty(model) ≤ bound`, from now on and after every `optimizer.step()`.
+
+    Args:
+        penalty: What to keep under the bound.
+        model: The module, or a tensor or an iterable of tensors.
+        optimizer: Only the weights that it holds are constrained.
+        bound: The most that the penalty may be, with its strength. It may be 0 for a penalty such as `Box`.
+        per: What the bound applies to: the whole "model", each "layer", each "unit" (neuron or filter),
+            or each "input" (feature or channel).
+        equal: Also scales smaller weights up, so that the penalty equals the bound. For L1, L2,
+            GroupLasso and SpectralNorm.
+
+    Raises:
+        ValueError: The penalty has no projection for this `per`, or a weight is pruned or parametrized.
+
+    >>> import torch, torchreg
+    >>> w = torch.tensor([3.0, 4.0], requires_grad=True)
+    >>> handle = constrain(torchreg.L2(), w, torch.optim.SGD([w]), bound=1.0)
+    >>> w.data
+    tensor([0.6000, 0.8000])
+    """
+    return Handle(Constraint(penalty, model, optimizer, bound, per, equal))
+
+
+def check_options(penalty: Penalty, bound: float, per: str, equal: bool) -> None:
+    check_penalty(penalty)
+    is_norm = term_of(penalty).norm is not None
+    check_number("bound", bound, positive=is_norm)
+    if equal and not is_norm:
+        raise ValueError(
+            f"equal=True needs a norm such as L2, and {type(penalty).__name__} is none. Leave it out."
+        )
+    check_choice("per", per, ("model", "layer", "unit", "input"))
+    # A model of one weight is one layer, so that case waits for the model.
+    if per not in term_of(penalty).projections and not (per == "model" and term_of(penalty).projections):
+        raise _no_projection(penalty, per)
+
+
+def _no_projection(penalty: Penalty, per: str) -> ValueError:
+    others = "".join(f'per="{scope}", or ' for scope in term_of(penalty).projections)
+    return ValueError(
+        f'{type(penalty).__name__} has no projection for per="{per}". Use {others}'
+        "attach(..., schedule=torchreg.schedules.Budget(omega)), which finds the λ that meets a budget."
+    )
+
+
+class Constraint(PenaltyHook):
+    def __init__(
+        self, penalty: Penalty, model: Model, optimizer: Optimizer, bound: float, per: str, equal: bool
+    ) -> None:
+        check_options(penalty, bound, per, equal)
+        super().__init__(penalty, model, optimizer)
+        self._bound, self._per, self._equal = float(bound), per, equal
+        self.start()
+        with outside_autograd():
+            self._project(spares=True)
+        self.listen(assumption="")
+
+    def describe(self) -> str:
+        return f"{self.plan.kinds} (constraint)"
+
+    def report(self) -> list[str]:
+        return [*super().report(), f"{self.penalty} ≤ {self._bound:g} per {self._per}."]
+
+    def _adopt(self, plan: Plan) -> None:
+        refuse_computed(plan.parts, "constrain", "Use attach(..., schedule=torchreg.schedules.Budget(omega))")
+        (part,) = plan.parts
+        if self._per not in part.term.projections and len(part.slots) > 1:
+            raise _no_projection(self.penalty, self._per)
+
+    def project(self) -> None:
+        self._project(spares=False)
+
+    def _project(self, spares: bool) -> None:
+        """With `spares`, weights that were projected before, as on a resume, are not rounded once more."""
+        (part,) = self.plan.parts
+        sites = [slot.site() for slot in part.slots]
+        if not (sites and self.penalty.strength):
+            return
+        per = self._per if self._per in part.term.projections else "layer"
+        is_together = per == "model" or not part.term.is_by_site
+        for together in [sites] if is_together else [[site] for site in sites]:
+            before = [(site.tensor, site.tensor.clone()) for site in together if spares]
+            self._bring_inside(part.term, together, per)
+            if all(_is_close(new, old, part.term.precision) for new, old in before):
+                for new, old in before:
+                    new.copy_(old)
+
+    def _bring_inside(self, term: Term, sites: list[Site], per: str) -> None:
+        bound = self._bound / self.penalty.strength
+        exact = [site.holding(upcast(site.tensor)) if term.is_by_site else site for site in sites]
+        term.projections[per](exact, bound)
+        if self._equal and term.norm is not None:
+            for scope in [exact] if per == "model" else [[matrix] for matrix in unstacked(exact[0])]:
+                fill(term.norm, term.value, scope, bound, per)
+        for site, projected in zip(sites, exact, strict=True):
+            if projected is not site:
+                write_towards_zero(local(site.tensor), local(projected.tensor))
+
+
+def _is_close(new: Tensor, old: Tensor, precision: float) -> bool:
+    rounding = (1 if is_half(old) else 16) * torch.finfo(old.dtype).eps
+    new, old = gather(new), gather(old)
+    return (
+        bool((new - old).abs().max() <= max(precision, rounding) * old.abs().max()) if old.numel() else True
+    )

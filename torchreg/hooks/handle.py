@@ -1,0 +1,114 @@
+"""What `attach` and `constrain` return."""
+
+from typing import NoReturn, Self
+
+from .._core.checks import State, StoredState
+from .hook import Hook
+
+
+class Detached:
+    """What is left of a hook in a copy of its handle."""
+
+    def __init__(self, hook: Hook) -> None:
+        self.step, self.paused, self.strength = hook.step, hook.paused, hook.strength
+        self._factor, self._state, self._report = hook.factor(), hook.state_dict(), hook.report()
+
+    def factor(self) -> float:
+        return self._factor
+
+    def describe(self) -> str:
+        return f"a detached copy of {self._state['hook']}"
+
+    def report(self) -> list[str]:
+        return vars(self).get("_report", [self.describe()])  # one that 0.1 pickled has none
+
+    def state_dict(self) -> State:
+        return self._state
+
+    def remove(self) -> None: ...
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise ValueError(
+            "This handle is a copy, which no optimizer has. Attach again, and load its state_dict()."
+        )
+
+    set_factor = metrics = load_state_dict = _refuse
+
+
+class Handle:
+    """A penalty or a constraint at work on an optimizer. As a context manager, it removes itself on exit."""
+
+    def __init__(self, hook: Hook | Detached) -> None:
+        self._hook = hook
+
+    @property
+    def step(self) -> int:
+        """The optimizer steps so far, without those that a GradScaler skipped."""
+        return self._hook.step
+
+    @property
+    def factor(self) -> float:
+        """What the penalty's strength is multiplied by in the next step.
+
+        It can be set on a handle from `attach` that has no schedule. A constraint's is always 1.
+        """
+        return self._hook.factor()
+
+    @factor.setter
+    def factor(self, value: float) -> None:
+        self._hook.set_factor(value)
+
+    @property
+    def strength(self) -> float:
+        """The λ in force: the penalty's strength times `factor`."""
+        return self._hook.strength
+
+    @property
+    def paused(self) -> bool:
+        """While this is set to True, the hook leaves the optimizer's steps alone and does not count them."""
+        return self._hook.paused
+
+    @paused.setter
+    def paused(self, value: bool) -> None:
+        self._hook.paused = bool(value)
+
+    def metrics(self) -> dict[str, float]:
+        """Measures "sparsity", and "<Term>/value" and "<Term>/strength" for each term, such as "L2/value".
+
+        The second term of a class is "L2-2". Measuring changes nothing in the run, and costs nothing
+        until it is called. Under FSDP2, call it on every rank.
+        """
+        return self._hook.metrics()
+
+    def report(self) -> str:
+        """What it has done, in a few lines: each term's λ, and with `Auto` whether the model overfitted."""
+        return "\n".join(self._hook.report())
+
+    def remove(self) -> None:
+        """Stops the hook. Calling it again does nothing."""
+        self._hook.remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def state_dict(self) -> State:
+        """A snapshot that `torch.load(weights_only=True)` can read. Under FSDP2, call it on every rank."""
+        return self._hook.state_dict()
+
+    def load_state_dict(self, state: StoredState) -> None:
+        """Continues from a snapshot. Strengths and other arguments stay as they were given.
+
+        Raises:
+            ValueError: The state is from another kind of hook or a newer format. Nothing has changed.
+        """
+        self._hook.load_state_dict(state)
+
+    def __reduce__(self) -> tuple[type["Handle"], tuple[Detached]]:
+        """A copy, as in a copied model, keeps the state and acts on nothing."""
+        return Handle, (self._hook if isinstance(self._hook, Detached) else Detached(self._hook),)
+
+    def __repr__(self) -> str:
+        return f"Handle({self._hook.describe()}, step={self.step}, strength={self.strength:g})"

@@ -1,0 +1,129 @@
+"""Something at work on an optimizer. Users see it through a `Handle`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._core.checks import State, StoredState, check_count, check_state
+from .._core.kernels.device import Deferred
+from .._core.model.wrappers import Model, as_it_runs, as_model, refuse_deepspeed
+from .._core.optimizers.dispatch import Dispatcher, Scaling
+from .._core.optimizers.families import warn_of_assumptions
+from .._core.optimizers.wrappers import unwrap_optimizer
+from .._core.stored import FORMAT, upgraded
+from .._core.tensors import Scalar
+
+
+class NoWeights(ValueError):
+    """The optimizer has none of the selected weights."""
+
+
+class StillFrozen(NoWeights):
+    """Some of them are frozen, and may join it later."""
+
+
+class Hook:
+    """A subclass calls `listen` once it is set up, and overrides the phases that it acts in."""
+
+    writes_weights = True
+
+    def __init__(self, model: Model, optimizer: Optimizer) -> None:
+        refuse_deepspeed(model)
+        self.model, self._stack = as_model(model), unwrap_optimizer(optimizer)
+        self.runner = as_it_runs(model) if isinstance(model, nn.Module) else self.model
+        self.optimizer = self._stack.core
+        self.dispatcher = Dispatcher.of(self.optimizer)
+        self.paused = False
+        self.skips_batch = False  # set by a trainer that steps without gradients; `paused` is the user's
+        self.on_removal: list[Callable[[], None]] = []
+        self._step = 0
+        self._maybe_taken: Deferred | None = None
+
+    def listen(self, assumption: str | None) -> None:
+        """The last part of attaching. `assumption` is as in `warn_of_assumptions`."""
+        warn_of_assumptions(self._stack, assumption)
+        self.dispatcher.add(self, self._stack.wrappers)
+
+    def remove(self) -> None:
+        self.dispatcher.remove(self)
+        while self.on_removal:
+            self.on_removal.pop()()
+
+    @property
+    def step(self) -> int:
+        if self._maybe_taken is not None:
+            self._step += int(self._maybe_taken.read())
+            self._maybe_taken = None
+        return self._step
+
+    @property
+    def is_acting(self) -> bool:
+        return not (self.paused or self.skips_batch)
+
+    @property
+    def strength(self) -> float:
+        return 0.0
+
+    def factor(self) -> float:
+        return 1.0
+
+    def set_factor(self, value: float) -> None:
+        raise AttributeError(
+            "Only a handle from attach has a factor to set. Change penalty.strength instead."
+        )
+
+    def describe(self) -> str:
+        """Stored states carry this text."""
+        raise NotImplementedError
+
+    def report(self) -> list[str]:
+        steps = f"{self.step:,} step{'s' * (self.step != 1)}"
+        return [f"{self.describe()}: {steps}." + " It has had no effect." * (not self.step)]
+
+    def metrics(self) -> dict[str, float]:
+        raise NotImplementedError
+
+    def masks(self) -> dict[str, Tensor]:
+        """By parameter name, the entries that it keeps at zero."""
+        return {}
+
+    def state_dict(self) -> State:
+        return {"format": FORMAT, "hook": self.describe(), "step": self.step, "estimates": {}}
+
+    def load_state_dict(self, state: StoredState) -> None:
+        check_state("handle", state, FORMAT, ("hook", "step", "estimates"))
+        if state["hook"] != self.describe():
+            raise ValueError(
+                f"This state was saved by {state['hook']}, but this hook is {self.describe()}. "
+                "Attach the same penalty in the same way, or start without the state."
+            )
+        step = check_count("The state's step", state["step"], minimum=0)
+        self._load(upgraded(state, self.model, self.optimizer))
+        self._step, self._maybe_taken = step, None
+
+    def _load(self, state: StoredState) -> None:
+        """Loads a subclass's share of the state, or raises before changing anything."""
+
+    # The phases of a step, as the dispatcher's `Listener` has them.
+
+    def begin_step(self, scaling: Scaling) -> bool:
+        return self.is_acting
+
+    def add_value(self, loss: Scalar) -> Scalar:
+        return loss
+
+    def add_gradient(self, scaling: Scaling) -> None: ...
+
+    def before_update(self, scaling: Scaling) -> None: ...
+
+    def after_update(self, scaling: Scaling) -> None: ...
+
+    def project(self) -> None: ...
+
+    def end_step(self, scaling: Scaling) -> None:
+        if isinstance(scaling.taken, torch.Tensor):
+            self._step, self._maybe_taken = self.step, Deferred(scaling.taken)
+        else:
+            self._step += 1

@@ -1,0 +1,111 @@
+"""A certain upper bound on a network's Lipschitz constant."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from .._core.checks import check_shape
+from .._core.linalg.bounds import convolution_norm, matrix_norm
+from .._core.linalg.chains import certain_chain
+from .._core.linalg.convolution import Convolution
+from .._core.model.running import runnable
+from .._core.model.shared_copy import shared_weight_copy
+from .._core.tensors import unrounded
+from .capture import EXPORTING, Captured, capture
+from .flow import PairNorms
+from .lower import secant
+from .walk import checked_layers, log_lipschitz
+
+_PATIENCE = 5.0  # seconds, after which progress is shown
+
+
+class _Certain:
+    is_certain = True
+
+    def __init__(self, advance: Callable[[int], object]) -> None:
+        self._advance = advance
+
+    def dense(self, key: str, matrices: Sequence[Tensor]) -> list[float]:
+        factors, rows = certain_chain(matrices, self._advance)
+        factors.append(matrix_norm(rows))
+        self._advance(1)
+        return factors
+
+    def pairs(self, matrices: Sequence[Tensor]) -> tuple[list[float], Tensor]:
+        factors, rows = certain_chain(matrices, self._advance)
+        others = rows if len(rows) > 1 else 0 * rows
+        return factors, torch.cdist(
+            rows.double(), others.double(), compute_mode="donot_use_mm_for_euclid_dist"
+        )
+
+    def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> float:
+        norm = convolution_norm(convolution, weight)
+        self._advance(1)
+        return norm
+
+
+def lipschitz_bound(model: nn.Module, input_shape: Sequence[int]) -> float:
+    """An L with ‖f(a) − f(b)‖₂ ≤ L·‖a − b‖₂ for all inputs of this shape, in eval mode.
+
+    After five seconds it shows its progress on stderr.
+
+    Args:
+        model: It is left as it is.
+        input_shape: One example's shape, without the batch axis.
+
+    Raises:
+        ValueError: An operation has no known bound, and is named. Or the graph cannot be captured, or a
+            weight is not finite.
+
+    >>> layer = nn.Conv2d(1, 1, 3, padding=1)
+    >>> _ = nn.init.ones_(layer.weight)
+    >>> round(lipschitz_bound(nn.Sequential(layer, nn.ReLU()), (1, 8, 8)), 4)
+    8.2909
+    """
+    module = runnable(model, "lipschitz_bound")
+    with certainly(module, check_shape(input_shape)) as (captured, norms, margin):
+        bound = log_lipschitz(captured, module, norms).exp().item() * margin
+        refuse_if_steeper(module, captured.example, bound)
+    return bound
+
+
+@contextmanager
+def certainly(module: nn.Module, input_shape: tuple[int, ...]) -> Iterator[tuple[Captured, PairNorms, float]]:
+    """For a walk that gives certain bounds. They are multiplied by the margin, so no slope rounds above."""
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if not _is_usable(tensor):
+            raise ValueError(f"{name!r} is complex, NaN or infinite. A bound needs real, finite weights.")
+    with EXPORTING:
+        captured = capture(module, input_shape)
+        with torch.inference_mode(False), torch.no_grad(), unrounded(captured.example.device):
+            layers = checked_layers(captured, module)  # a refusal should not wait for the norms
+            with tqdm(
+                desc="lipschitz_bound", total=layers, unit="layer", delay=_PATIENCE, leave=False
+            ) as bar:
+                yield (
+                    captured,
+                    _Certain(bar.update),
+                    1 + (1e-12 if captured.example.dtype == torch.float64 else 5e-7),
+                )
+
+
+def _is_usable(tensor: Tensor) -> bool:
+    """A constant, such as a mask, may be infinite."""
+    if tensor.is_complex() or tensor.numel() == 0:
+        return not tensor.is_complex()
+    ends = torch.stack(tensor.detach().aminmax())  # one pass and no temporary; a NaN spreads to both
+    return bool(ends.isfinite().all() if tensor.requires_grad else not ends.isnan().any())
+
+
+def refuse_if_steeper(model: nn.Module, example: Tensor, bound: float) -> None:
+    """A last guard against what a graph cannot show, such as a write through `.data`."""
+    noise = torch.randn(example.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    slope = secant(shared_weight_copy(model), noise.to(example), -noise.to(example))
+    if slope > 1.02 * bound:
+        raise ValueError(
+            f"The model has a slope of {slope:.3g}, but its captured graph allows only {bound:.3g}. It does "
+            "something that the graph does not show, such as a write through .data, or a rule is too low."
+        )

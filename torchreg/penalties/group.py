@@ -1,0 +1,183 @@
+"""The group lasso."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain, groupby, pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from .._core.checks import check_choice, check_count
+from .._core.linalg.groups import group_norms, shrink_groups, shrink_groups_unevenly
+from .._core.model.layouts import DENSE
+from .._core.model.selection import Patterns
+from .._core.model.sites import Site
+from .._core.model.stock import check_layer
+from .._core.model.wrappers import Resolved
+from .._core.tensors import Scalar, add_up, upcast
+from .._core.terms.balls import groups_together, row_by_row, site_by_site
+from .._core.terms.groups import grouped
+from .._core.terms.term import Groups, Norm, Project, Term
+from .._core.terms.zeroed import as_rows, units
+from .base import Use, WeightPenalty
+
+
+class GroupLasso(WeightPenalty):
+    """λ·Σ √(group size)·‖group‖₂. In proximal mode, whole units go to exact zero.
+
+    Args:
+        by: "output" groups each neuron's or filter's weights; "input", each feature's or channel's.
+        groups: With by="input", lists of input columns that stay or go together, such as a category's one-hot
+            columns. Any other column is a group of one. Choose the layer with `include`.
+        stacked: Patterns, as in `include`, for weights that are stacks of matrices over their last two axes.
+
+    >>> GroupLasso(0.5**0.5)(torch.tensor([[0.0, 0.0], [3.0, 4.0]]))
+    tensor(5.)
+    """
+
+    groups: list[list[int]] | None = None
+
+    def __init__(
+        self,
+        strength: float = 1.0,
+        *,
+        by: str = "output",
+        groups: Sequence[Sequence[int]] | None = None,
+        stacked: Patterns = None,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        biases: bool = False,
+        norms: bool = False,
+    ) -> None:
+        super().__init__(strength, include=include, exclude=exclude, biases=biases, norms=norms)
+        self._stack(stacked)
+        self.by = check_choice("by", by, ("output", "input"))
+        if groups is not None:
+            self.groups = _checked_groups(groups, by)
+
+    def _bundles(self, count: int) -> list[Tensor]:
+        """For each size of group, the rows of each such group."""
+        listed = {column for group in self.groups or () for column in group}
+        if listed and max(listed) >= count:
+            raise ValueError(
+                f"groups lists column {max(listed)}, but a selected weight has only {count} inputs. "
+                "Choose the first layer with include."
+            )
+        every = [*(self.groups or ()), *([column] for column in range(count) if column not in listed)]
+        return [torch.tensor(list(alike)) for _, alike in groupby(sorted(every, key=len), len)]
+
+    def value(self, weight: Tensor) -> Tensor:
+        rows = DENSE.to_rows(upcast(weight), self.by)
+        if self.groups is None:
+            return _omegas(rows).sum()
+        return add_up([_omegas(rows[bundle].flatten(1)).sum() for bundle in self._bundles(len(rows))])
+
+    def prox(self, weight: Tensor, step: Scalar) -> Tensor:
+        rows = DENSE.to_rows(weight, self.by)
+        steps = (
+            DENSE.to_rows(step.expand_as(weight), self.by) if isinstance(step, Tensor) and step.ndim else None
+        )
+        if self.groups is None:
+            return DENSE.from_rows(_shrunk(rows, step if steps is None else steps), weight.shape, self.by)
+        rows = rows.clone()
+        for bundle in self._bundles(len(rows)):
+            own = step if steps is None else steps[bundle].flatten(1)
+            rows[bundle] = _shrunk(rows[bundle].flatten(1), own).view(*bundle.shape, -1)
+        return DENSE.from_rows(rows, weight.shape, self.by)
+
+    def _zeroed(self, site: Site) -> Groups:
+        if self.groups is None:
+            return units(self.by, None, site)
+        labels = torch.arange(len(as_rows(site, site.tensor, self.by)))
+        for group in self.groups:
+            labels[group] = group[0]
+        return units(self.by, labels.unique(return_inverse=True)[1], site)
+
+    def project(self, weight: Tensor, bound: float) -> Tensor:
+        if self.groups is not None:
+            raise NotImplementedError("GroupLasso has no projection with groups.")
+        projected = upcast(weight).clone()
+        groups_together(self.by, [Site("", None, projected)], bound)
+        return projected.to(weight.dtype)
+
+    def _as_dense(self, site: Site, tensor: Tensor) -> Tensor:
+        """A matrix laid out like nn.Linear's, whose groups are this layer's."""
+        check_layer(site, type(self).__name__)
+        groups = site.layout.to_rows(tensor, self.by)
+        return groups if self.by == "output" else groups.T
+
+    def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
+        return self.value(self._as_dense(site, tensor))
+
+    def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
+        if isinstance(step, Tensor) and step.ndim > 0:
+            step = self._as_dense(site, step)
+        dense = self.prox(self._as_dense(site, tensor), step)
+        return site.layout.from_rows(DENSE.to_rows(dense, self.by), tensor.shape, self.by)
+
+    def _tuned_term(self, plain: Term, use: Use) -> Term:
+        assert plain.prox is not None
+        plain = plain._replace(prox=plain.prox._replace(groups=self._zeroed))
+        if self.groups is not None:
+            return plain._replace(projections={})
+        together = partial(groups_together, self.by)
+        projections: dict[str, Project] = {
+            "model": together,
+            "layer": site_by_site(together),
+            "unit": row_by_row(_project_groups, self.by),
+        }
+        if self.by == "input":
+            projections["input"] = projections["unit"]
+        term = plain if use.compile else grouped(plain, self.by)
+        return term._replace(projections=projections, norm=Norm(1, _omegas, self.by))
+
+    def _check(self, model: Resolved) -> None:
+        for weight in self.select(model) if self.groups else ():
+            self._bundles(len(as_rows(Site(*weight), weight.tensor, self.by)))
+        if self.by == "input" or not isinstance(model, nn.Module):
+            return
+        selected = {weight.module: weight.name for weight in self.select(model)}
+        layers = [module for module in model.modules() if not list(module.children())]
+        for layer, following in pairwise(layers):
+            if layer in selected and isinstance(following, _BatchNorm) and not isinstance(layer, _BatchNorm):
+                warnings.warn(
+                    f"GroupLasso shrinks the filters of {selected[layer]!r}, but the BatchNorm after it "
+                    "undoes that, and filters near zero ruin its running statistics. Use ChannelLasso.",
+                    stacklevel=2,
+                )
+                return
+
+    def _options(self) -> dict[str, object]:
+        return {"by": self.by} | ({"groups": self.groups} if self.groups else {})
+
+
+def _checked_groups(groups: Sequence[Sequence[int]], by: str) -> list[list[int]]:
+    if by != "input":
+        raise ValueError('groups lists input columns. Pass by="input" with it.')
+    if not all(isinstance(group, Iterable) for group in groups):
+        raise TypeError("groups must be lists of columns, such as [[0, 1, 2], [5, 6]].")
+    lists = [group.tolist() if isinstance(group, Tensor) else group for group in groups]
+    checked = [[check_count("A column in groups", column, minimum=0) for column in group] for group in lists]
+    if twice := [column for column, count in Counter(chain(*checked)).items() if count > 1]:
+        raise ValueError(f"groups lists column {twice[0]} twice. Groups must not overlap.")
+    return [group for group in checked if group]
+
+
+def _shrunk(groups: Tensor, step: Scalar) -> Tensor:
+    threshold = math.sqrt(groups.shape[1]) * step
+    if isinstance(threshold, Tensor) and threshold.ndim:
+        return shrink_groups_unevenly(groups, threshold)
+    return shrink_groups(groups, threshold)
+
+
+def _omegas(groups: Tensor) -> Tensor:
+    return math.sqrt(groups.shape[1]) * group_norms(groups)
+
+
+def _project_groups(groups: Tensor, bound: float) -> Tensor:
+    omega = _omegas(groups)
+    return groups * torch.where(omega > bound, bound / omega, 1)

@@ -1,0 +1,104 @@
+"""N:M sparsity."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_count
+from .._core.linalg.balls import soft_threshold
+from .._core.model.selection import Patterns
+from .._core.model.sites import Site
+from .._core.model.wrappers import Resolved
+from .._core.tensors import Scalar, gather, upcast
+from .._core.terms.term import Groups, Tally, Term
+from .._core.terms.zeroed import as_rows, from_rows
+from .base import Use, WeightPenalty
+
+
+class NMSparsity(WeightPenalty):
+    """λ·Σ|w| over the m − n smallest of every m inputs in a row: the distance from an n:m pattern.
+
+    To reach the pattern, attach it in proximal mode with `TargetSparsity(1 − n/m, hold=True)`.
+
+    Args:
+        n: How many weights of each m stay.
+        m: The length of a run of inputs.
+
+    Raises:
+        ValueError: n is not below m. When called: a selected layer's inputs are no multiple of m.
+
+    >>> NMSparsity()(torch.tensor([[1.0, -5.0, 2.0, 9.0]]))
+    tensor(3.)
+    """
+
+    def __init__(
+        self,
+        strength: float = 1.0,
+        *,
+        n: int = 2,
+        m: int = 4,
+        include: Patterns = None,
+        exclude: Patterns = None,
+    ) -> None:
+        super().__init__(strength, include=include, exclude=exclude)
+        self.n, self.m = check_count("n", n), check_count("m", m, minimum=2)
+        if self.n >= self.m:
+            raise ValueError(f"n={n} of m={m} would keep every weight. Pass an n below m, as in 2 and 4.")
+
+    def _runs(self, rows: Tensor, name: str = "A weight") -> Tensor:
+        if (inputs := rows.shape[1:].numel() if rows.ndim > 1 else rows.numel()) % self.m:
+            raise ValueError(
+                f"{name} has {inputs} inputs in a row, which is no multiple of m={self.m}. Exclude it."
+            )
+        return rows.reshape(-1, self.m)
+
+    def _is_surplus(self, scores: Tensor) -> Tensor:
+        lowest = scores.argsort(dim=1, stable=True)[:, : self.m - self.n]
+        return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, lowest, True)
+
+    def value(self, weight: Tensor) -> Tensor:
+        magnitudes = self._runs(upcast(weight)).abs()
+        return (magnitudes * self._is_surplus(magnitudes)).sum()
+
+    def prox(self, weight: Tensor, step: Scalar) -> Tensor:
+        """It shrinks the entries for which that costs least."""
+        runs, steps = (
+            self._runs(weight),
+            self._runs(torch.zeros_like(weight.real).add_(step).clamp_min_(1e-30)),
+        )
+        shrunk = soft_threshold(runs, steps)
+        costs = shrunk.abs() + (runs - shrunk).abs().square() / (2 * steps)
+        return shrunk.where(self._is_surplus(costs), runs).reshape(weight.shape)
+
+    def _rows(self, site: Site, tensor: Tensor) -> Tensor:
+        self._runs(rows := as_rows(site, tensor, "output"), repr(site.name))
+        return rows
+
+    def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
+        return self.value(self._rows(site, tensor))
+
+    def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
+        step = self._rows(site, step) if isinstance(step, Tensor) and step.ndim else step
+        return from_rows(site, self.prox(self._rows(site, tensor), step), "output")
+
+    def _zeroed(self, site: Site) -> Groups:
+        rows = self._rows(site, gather(site.tensor.detach()))
+        magnitudes = self._runs(upcast(rows)).abs()
+        may_go = self._is_surplus(magnitudes).flatten()
+        return Groups(
+            magnitudes.flatten().where(may_go, math.inf),
+            Tally.even(rows.numel(), 1)._replace(most=int(may_go.sum())),
+            lambda flags: [(site.tensor, from_rows(site, flags.view(rows.shape), "output"))],
+            arranged=lambda places: places.where(may_go, math.inf),
+        )
+
+    def _tuned_term(self, plain: Term, use: Use) -> Term:
+        return plain._replace(prox=plain.prox and plain.prox._replace(groups=self._zeroed))
+
+    def _check(self, model: Resolved) -> None:
+        for weight in self.select(model):
+            self._rows(Site(*weight), weight.tensor)
+
+    def _options(self) -> dict[str, object]:
+        return {"n": self.n, "m": self.m}

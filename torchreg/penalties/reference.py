@@ -1,0 +1,124 @@
+"""L2 towards a starting point, for fine-tuning."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from .._core.model.selection import Patterns
+from .._core.model.sites import Site
+from .._core.model.wrappers import Resolved, plain_name
+from .._core.tensors import Scalar, gather, shard_like, squared, under_transform, upcast
+from .._core.terms.anchored import anchored
+from .._core.terms.term import Term
+from .base import Use, WeightPenalty
+
+
+class L2SP(WeightPenalty):
+    """λ·Σ(w − w₀)², which keeps a fine-tuned model near its pretrained weights.
+
+    Args:
+        reference: The state dict that holds w₀. It is copied.
+        importance: F by name, as from `fisher`, for λ·Σ F·(w − w₀)²: elastic weight consolidation.
+
+    Raises:
+        ValueError: When called: a selected weight is missing from either mapping, or has another shape.
+
+    >>> layer = torch.nn.Linear(2, 1)
+    >>> penalty = L2SP(0.5, reference=layer.state_dict())
+    >>> layer.weight.data += 2
+    >>> round(penalty(layer).item(), 4)
+    4.0
+    """
+
+    smooth = True
+    _elementwise = True
+    _makes_zeros = False
+    _importance: dict[str, Tensor] | None = None
+
+    def __init__(
+        self,
+        strength: float = 1.0,
+        *,
+        reference: Mapping[str, Tensor],
+        importance: Mapping[str, Tensor] | None = None,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        biases: bool = False,
+        norms: bool = False,
+    ) -> None:
+        super().__init__(strength, include=include, exclude=exclude, biases=biases, norms=norms)
+        self._reference = _copied("reference", reference, "model.state_dict()")
+        if importance is not None:
+            self._importance = _copied("importance", importance, "the result of torchreg.fisher")
+            for name, tensor in self._importance.items():
+                if not (tensor.isfinite() & (tensor >= 0)).all():
+                    raise ValueError(f"The importance of {name!r} must be finite and not negative.")
+
+    def value(self, weight: Tensor) -> Tensor:
+        """Ω of the offset w − w₀."""
+        return squared(upcast(weight)).sum()
+
+    def prox(self, weight: Tensor, step: Scalar) -> Tensor:
+        """The prox of the offset w − w₀."""
+        return weight / (1 + 2 * step)
+
+    def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
+        start, importance = self._constants(site, tensor)
+        return self.value(tensor - start if importance is None else (tensor - start) * importance.sqrt())
+
+    def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
+        start, importance = self._constants(site, tensor)
+        return start + self.prox(tensor - start, step if importance is None else step * importance).to(
+            tensor.dtype
+        )
+
+    def _tuned_term(self, plain: Term, use: Use) -> Term:
+        return plain if use.compile else anchored(plain, self._constants)
+
+    def _check(self, model: Resolved) -> None:
+        for weight in self.select(model):
+            self._constants(Site(*weight), weight.tensor)
+
+    def _constants(self, site: Site, part: Tensor) -> tuple[Tensor, Tensor | None]:
+        """w₀ and F for the whole weight, or for this rank's shard of it."""
+        start = _looked_up(self._reference, "reference", site, part)
+        return start, None if self._importance is None else _looked_up(
+            self._importance, "importance", site, part
+        )
+
+
+def _copied(option: str, tensors: object, example: str) -> dict[str, Tensor]:
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"{option} is a {type(tensors).__name__}. Pass {example}.")
+    return {
+        plain_name(name): _copy(gather(t.detach()), t.device)
+        for name, t in tensors.items()
+        if isinstance(t, Tensor)
+    }
+
+
+def _looked_up(tensors: dict[str, Tensor], option: str, site: Site, part: Tensor) -> Tensor:
+    name, weight = site.name, site.tensor
+    key = name if name in tensors else f"module.{name}"  # as DDP saves it
+    tensor = tensors.get(key)
+    if tensor is None or tensor.shape != weight.shape:
+        found = (
+            f"is not in L2SP's {option}, whose names look like {next(iter(tensors), '')!r}"
+            if tensor is None
+            else f"has shape {tuple(weight.shape)}, but {tuple(tensor.shape)} in L2SP's {option}"
+        )
+        raise ValueError(
+            f"{name!r} {found}. If this layer is new, such as a replaced head, pass exclude={name!r}. "
+            "Otherwise take the state dict from the same module that the penalty is applied to."
+        )
+    if tensor.device != weight.device:
+        tensor = _copy(tensor, weight.device)
+        if not under_transform():
+            tensors[key] = tensor
+    return tensor if part.shape == tensor.shape else shard_like(tensor, weight)
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return tensor.to(device, copy=True)

@@ -1,0 +1,172 @@
+"""L1, L2 and their mixture."""
+
+from functools import partial
+from typing import Self
+
+from torch import Tensor
+
+from .._core.checks import check_count, check_number
+from .._core.linalg.balls import ball_threshold, excess, rescaling, soft_threshold
+from .._core.model.selection import Patterns
+from .._core.tensors import Scalar, squared, upcast
+from .._core.terms.balls import l1_together, l2_together, row_by_row
+from .._core.terms.shrinkage import shrinkage
+from .._core.terms.term import Norm, Project, Term
+from .base import Use, WeightPenalty
+
+
+class L1(WeightPenalty):
+    """λ·Σ|w|. For exact zeros, attach it with mode="proximal".
+
+    >>> import torch
+    >>> L1(0.1)(torch.tensor([3.0, -4.0]))
+    tensor(0.7000)
+    """
+
+    _elementwise = True
+
+    def value(self, weight: Tensor) -> Tensor:
+        return upcast(weight).abs().sum()
+
+    def prox(self, weight: Tensor, step: Scalar) -> Tensor:
+        return soft_threshold(weight, step)
+
+    def project(self, weight: Tensor, bound: float) -> Tensor:
+        return _project_l1_rows(upcast(weight).reshape(1, -1), bound).reshape(weight.shape).to(weight.dtype)
+
+    @classmethod
+    def from_prior(
+        cls,
+        *,
+        scale: float,
+        dataset_size: int,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        biases: bool = False,
+        norms: bool = False,
+    ) -> Self:
+        """A Laplace(0, scale) prior beside a mean negative log-likelihood: λ = 1/(N·scale).
+
+        >>> L1.from_prior(scale=0.5, dataset_size=1000)
+        L1(0.002)
+        """
+        strength = 1 / (
+            check_count("dataset_size", dataset_size) * check_number("scale", scale, positive=True)
+        )
+        return cls(strength, include=include, exclude=exclude, biases=biases, norms=norms)
+
+    def _tuned_term(self, plain: Term, use: Use) -> Term:
+        projections = {
+            "model": l1_together,
+            **plain.projections,
+            "unit": row_by_row(_project_l1_rows),
+            "input": row_by_row(_project_l1_rows, "input"),
+        }
+        term = shrinkage(plain, lambda: (1.0, 0.0), use.compile)
+        return term._replace(
+            projections=projections, norm=Norm(1, lambda rows: rows.abs().sum(1, keepdim=True)), key="L1"
+        )
+
+
+def _project_l1_rows(rows: Tensor, bound: float) -> Tensor:
+    threshold, rescale = ball_threshold([partial(excess, rows.abs())], bound)
+    return soft_threshold(rows, threshold.to(rows.real)) * rescale.to(rows.real)
+
+
+class L2(WeightPenalty):
+    """λ·Σw², with no ½: it equals PyTorch's `weight_decay=2λ`.
+
+    >>> import torch
+    >>> L2(0.1)(torch.tensor([3.0, -4.0]))
+    tensor(2.5000)
+    """
+
+    smooth = True
+    _elementwise = True
+    _makes_zeros = False
+
+    def value(self, weight: Tensor) -> Tensor:
+        return squared(upcast(weight)).sum()
+
+    def prox(self, weight: Tensor, step: Scalar) -> Tensor:
+        return weight / (1 + 2 * step)
+
+    def project(self, weight: Tensor, bound: float) -> Tensor:
+        return weight * rescaling(self.value(weight), bound)
+
+    @classmethod
+    def from_prior(
+        cls,
+        *,
+        std: float,
+        dataset_size: int,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        biases: bool = False,
+        norms: bool = False,
+    ) -> Self:
+        """A Normal(0, std) prior beside a mean negative log-likelihood: λ = 1/(2N·std²).
+
+        >>> L2.from_prior(std=0.5, dataset_size=1000)
+        L2(0.002)
+        """
+        variance = check_number("std", std, positive=True) ** 2
+        strength = 1 / (2 * check_count("dataset_size", dataset_size) * variance)
+        return cls(strength, include=include, exclude=exclude, biases=biases, norms=norms)
+
+    def _tuned_term(self, plain: Term, use: Use) -> Term:
+        term = shrinkage(plain, lambda: (0.0, 1.0), use.compile)
+        together = partial(l2_together, term.value)
+        projections: dict[str, Project] = {
+            "model": together,
+            **plain.projections,
+            "unit": row_by_row(_project_l2_rows),
+            "input": row_by_row(_project_l2_rows, "input"),
+        }
+        return term._replace(
+            projections=projections, norm=Norm(2, lambda rows: squared(rows).sum(1, keepdim=True)), key="L2"
+        )
+
+
+def _project_l2_rows(rows: Tensor, bound: float) -> Tensor:
+    return rows * rescaling(squared(rows).sum(-1, keepdim=True), bound)
+
+
+class ElasticNet(WeightPenalty):
+    """λ·(r·Σ|w| + (1 − r)·Σw²), where r is `l1_ratio`.
+
+    Args:
+        l1_ratio: r, from 0 to 1.
+
+    >>> import torch
+    >>> ElasticNet(1.0, l1_ratio=0.5)(torch.tensor([3.0, -4.0]))
+    tensor(16.)
+    """
+
+    _elementwise = True
+
+    def __init__(
+        self,
+        strength: float = 1.0,
+        *,
+        l1_ratio: float = 0.5,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        biases: bool = False,
+        norms: bool = False,
+    ) -> None:
+        super().__init__(strength, include=include, exclude=exclude, biases=biases, norms=norms)
+        self.l1_ratio = check_number("l1_ratio", l1_ratio, at_most=1.0)
+
+    def value(self, weight: Tensor) -> Tensor:
+        weight = upcast(weight)
+        return self.l1_ratio * weight.abs().sum() + (1 - self.l1_ratio) * squared(weight).sum()
+
+    def prox(self, weight: Tensor, step: Scalar) -> Tensor:
+        return soft_threshold(weight, self.l1_ratio * step) / (1 + 2 * (1 - self.l1_ratio) * step)
+
+    def _tuned_term(self, plain: Term, use: Use) -> Term:
+        return shrinkage(plain, lambda: (self.l1_ratio, 1 - self.l1_ratio), use.compile)
+
+    def _options(self) -> dict[str, object]:
+        return {"l1_ratio": self.l1_ratio}

@@ -1,0 +1,107 @@
+"""The inputs that a model is traced and checked on, and its outputs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._core.checks import check_shape
+from .._core.model.running import example_input, own_randomness, run_example
+from .._core.model.shared_copy import shared_weight_copy
+from .._core.tensors import unrounded
+
+_EXAMPLES = 2
+
+
+def check_inputs(input_shape: Sequence[int] | None, example_inputs: object) -> tuple[int, ...] | None:
+    if (input_shape is None) == (example_inputs is None):
+        raise ValueError(
+            "Pass either input_shape, such as (3, 32, 32), or example_inputs, which is a batch: a tensor, a "
+            "tuple of arguments or a dict of keywords."
+        )
+    return None if input_shape is None else check_shape(input_shape)
+
+
+class Example(NamedTuple):
+    """The arguments of one call."""
+
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+    @classmethod
+    def of(cls, model: nn.Module, input_shape: tuple[int, ...] | None, inputs: object, seed: int = 0) -> Self:
+        """Raises if the model does not run on it."""
+        like = example_input(model, input_shape or ())
+        if input_shape is not None:
+            run_example(shared_weight_copy(model), input_shape)
+            noise = torch.randn(_EXAMPLES, *input_shape, generator=torch.Generator().manual_seed(seed))
+            return cls((noise.to(like),), {})
+        example = (
+            cls((), dict(inputs))
+            if isinstance(inputs, Mapping)
+            else cls(inputs if isinstance(inputs, tuple) else (inputs,), {})
+        )
+        example = tree_map_only(
+            Tensor, lambda t: t.to(like) if t.is_floating_point() else t.to(like.device), example
+        )
+        try:
+            example.outputs(shared_weight_copy(model))
+        except Exception as error:  # it is the user's code
+            raise ValueError(f"The model does not run on example_inputs: {error}") from error
+        return example
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves(self) if isinstance(leaf, Tensor) and leaf.ndim]
+
+    @property
+    def size(self) -> int:
+        return len(tensors[0]) if (tensors := self.tensors()) else 1
+
+    def fresh(self) -> Self:
+        """A model may write to its inputs."""
+        return tree_map_only(Tensor, Tensor.clone, self)
+
+    def outputs(self, model: nn.Module) -> list[Tensor]:
+        args, kwargs = self.fresh()
+        device = example_input(model, ()).device
+        with torch.no_grad(), own_randomness(0, device), unrounded(device):
+            return list(tensors_in(model(*args, **kwargs)))
+
+    def variations(self) -> Iterator[Self]:
+        """At another scale, and at other sizes, on which the model need not run."""
+        yield tree_map_only(Tensor, lambda t: 3 * t if t.is_floating_point() else t, self)
+        for axis in (1, -1):
+            yield tree_map_only(Tensor, partial(_doubled, axis), self)
+
+
+def _doubled(axis: int, tensor: Tensor) -> Tensor:
+    return torch.cat([tensor, tensor.flip(0)], axis) if tensor.ndim > 1 else tensor
+
+
+def tensors_in(output: object, depth: int = 6) -> Iterator[Tensor]:
+    """Also inside objects such as a Distribution, but not a decoder's cache, which narrows with its heads."""
+    if isinstance(output, Tensor | int | float):
+        yield torch.as_tensor(output)
+    elif depth and not (isinstance(output, nn.Module | type | str) or "Cache" in type(output).__name__):
+        parts = output if isinstance(output, Mapping | Sequence) else getattr(output, "__dict__", {})
+        for key, part in parts.items() if isinstance(parts, Mapping) else enumerate(parts):
+            yield from () if key == "past_key_values" else tensors_in(part, depth - 1)
+
+
+def agree(found: list[Tensor], expected: list[Tensor]) -> bool:
+    return len(found) == len(expected) and all(map(_is_same, found, expected))
+
+
+def _is_same(found: Tensor, expected: Tensor) -> bool:
+    if found.shape != expected.shape or not (
+        expected.numel() and (expected.is_floating_point() or expected.is_complex())
+    ):
+        return found.equal(expected)
+    share = max(2e-5, 8 * torch.finfo(expected.dtype).eps)
+    # A mask's value, such as −inf or the lowest float, says nothing of the others' scale.
+    sizes = expected.abs().nan_to_num(0.0)
+    scale = sizes.where(sizes < min(1e8, torch.finfo(sizes.dtype).max / 2), 0).max().item()
+    return torch.allclose(found, expected, share, share * scale, equal_nan=True)

@@ -1,0 +1,65 @@
+"""Choosing the groups whose zeros are held."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .._core.terms.term import Groups
+from ..hooks.strength import Run
+
+
+@contextmanager
+def landing(run: Run, fraction: float) -> Iterator[None]:
+    """If a proximal step reaches the fraction, this takes it back and masks just enough groups."""
+    if run.has_masks:
+        yield
+        return
+    before, weights = run.groups(), [(p, p.detach().clone()) for p in run.shrunk()]
+    yield
+    is_zero = joined([groups.magnitudes == 0 for groups in run.groups()])
+    if (
+        _count(before, is_zero)
+        >= fraction * _total(before) - min(groups.tally.least for groups in before) / 2
+    ):
+        for parameter, old in weights:
+            parameter.copy_(old)
+        hold(run, before, is_zero, joined([groups.magnitudes for groups in before]), fraction)
+
+
+def hold(run: Run, families: list[Groups], first: Tensor, scores: Tensor, fraction: float) -> None:
+    """Masks as many groups as come nearest to the fraction: those flagged `first`, and the lowest scores."""
+    order = scores.argsort(stable=True)
+    order = order[(~first[order]).argsort(stable=True)]
+    places = (
+        torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device)).double()
+    )
+    places = joined([groups.arranged(own) for groups, own in _split(families, places)])
+    cuts = torch.cat([places.new_tensor([-1]), places[places.isfinite()].unique()])
+
+    def surplus(index: int) -> float:
+        return _count(families, places <= cuts[index]) - fraction * _total(families)
+
+    enough = bisect_left(range(len(cuts) - 1), 0.0, key=surplus)
+    chosen = places <= cuts[min(max(enough - 1, 0), enough, key=lambda index: abs(surplus(index)))]
+    run.start_masks(pair for groups, flags in _split(families, chosen) for pair in groups.masks(flags))
+
+
+def _total(families: list[Groups]) -> float:
+    return sum(groups.tally.total for groups in families)
+
+
+def _count(families: list[Groups], flags: Tensor) -> float:
+    return sum(groups.tally.of(own) for groups, own in _split(families, flags))
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.to(tensors[0].device) for tensor in tensors])
+
+
+def _split(families: list[Groups], values: Tensor) -> list[tuple[Groups, Tensor]]:
+    """The inverse of `joined`."""
+    parts = values.split([len(groups.magnitudes) for groups in families])
+    return [(groups, part.to(groups.magnitudes.device)) for groups, part in zip(families, parts, strict=True)]
