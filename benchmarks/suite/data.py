@@ -82,9 +82,9 @@ def table(
     return [*parts[:2], (parts[2][0][:_MOST_TEST_ROWS], parts[2][1][:_MOST_TEST_ROWS])]
 
 
-def digits(seed: int, flipped: float = 0.0) -> Parts:
+def digits(seed: int, flipped: float = 0.0, train: int = 300) -> Parts:
     x, y = map(torch.tensor, datasets.load_digits(return_X_y=True))
-    parts = _split((x - x.mean(0)).float() / 16, y, 300, 300, seed)
+    parts = _split((x - x.mean(0)).float() / 16, y, train, 300, seed)
     wrong = parts[0][1][: round(300 * flipped)]
     wrong.add_(torch.randint(1, 10, wrong.shape, generator=_random(seed))).remainder_(10)
     return parts
@@ -113,6 +113,13 @@ def sparse_linear(seed: int) -> Parts:
     return _split(x, y, 150, 100, seed)
 
 
+def exact_linear(seed: int) -> Parts:
+    generator = _random(seed)
+    x = torch.randn(2700, 8, generator=generator)
+    clean = x @ torch.randn(8, 1, generator=generator)
+    return _split(x, clean + 0.01 * torch.randn(len(x), 1, generator=generator), 500, 200, seed)
+
+
 def waves(seed: int) -> Parts:
     """A smooth function of few inputs, which a network first fits with a plane."""
     generator = _random(seed)
@@ -135,12 +142,15 @@ def sines(
     return parts
 
 
-def logistic(seed: int, train: int = 400, features: int = 200) -> Parts:
+def logistic(seed: int, train: int = 400, features: int = 200, flipped: float = 0.0) -> Parts:
     generator = _random(seed)
     x = torch.randn(train + 6000, features, generator=generator)
     logits = 3 * x @ torch.randn(features, 4, generator=generator) / features**0.5
     y = torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0]
-    return _split(x, y, train, 400 if train < 1000 else 2000, seed)
+    parts = _split(x, y, train, 400 if train < 1000 else 2000, seed)
+    wrong = parts[1][1][: round(flipped * len(parts[1][1]))]  # validation labels
+    wrong.add_(torch.randint(1, 4, wrong.shape, generator=generator)).remainder_(4)
+    return parts
 
 
 @cache

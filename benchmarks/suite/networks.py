@@ -25,6 +25,16 @@ def batchnorm_cnn() -> nn.Module:
     return nn.Sequential(*block(1, 16), *block(16, 32), mlp(32 * 3 * 3, 128, 10))
 
 
+def batchnorm_mlp(features: int, outputs: int, width: int = 48) -> nn.Module:
+    layers = [(nn.Linear(size, width), nn.BatchNorm1d(width), nn.ReLU()) for size in (features, width)]
+    return nn.Sequential(*layers[0], *layers[1], nn.Linear(width, outputs))
+
+
+def plain_cnn() -> nn.Module:
+    blocks = [(nn.Conv2d(*sizes, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()) for sizes in ((1, 8), (8, 16))]
+    return nn.Sequential(*blocks[0], *blocks[1], mlp(16 * 7 * 7, 64, 10))
+
+
 class CharacterModel(nn.Module):
     def __init__(self, width: int = 64) -> None:
         super().__init__()

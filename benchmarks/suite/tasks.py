@@ -54,6 +54,15 @@ DEVELOPMENT = {
     "resnet": Task(
         partial(_small_fashion, train=300), _fixed(networks.pretrained), 160, 32, 2e-3, cosine=True, checks=8
     ),
+    "batchnorm-sgd": Task(
+        partial(data.digits, train=900), networks.batchnorm_mlp, 2400, 32, 0.1, sgd=True, decay=1e-3
+    ),
+    "few-images": Task(partial(_small_fashion, train=256), steps=800, lr=5e-3, checks=25),
+    "plain-cnn": Task(partial(data.fashion, train=1000), _fixed(networks.plain_cnn), 800, 32, checks=16),
+    "exact-linear": Task(data.exact_linear, mlp, 1000, 500, 0.02, overfits=False),
+    "flipped-validation": Task(
+        partial(data.logistic, train=100_000, features=20, flipped=0.3), _narrow, overfits=False
+    ),
     "shifted": Task(partial(data.sines, width=4 / 3), _smooth, overfits=False),
     "slow-shifted": Task(partial(data.sines, val=512, width=4 / 3), _smooth, lr=1e-3, overfits=False),
     "noisy-validation": Task(partial(data.sines, val_noise=0.5), _smooth, overfits=False),

@@ -15,6 +15,7 @@ from .tasks import Task
 _DIVERGED = 1e30  # JSON has no infinity
 
 Run = dict[str, float]
+# It attaches something, and may return what to call when training ends.
 Hook = Callable[[nn.Module, torch.optim.Optimizer, list[Examples]], object]
 
 
@@ -58,25 +59,30 @@ def _optimizer(task: Task, model: nn.Module, decay: float) -> torch.optim.Optimi
 
 
 def train(task: Task, seed: int, hook: Hook | None = None, decay: float = 0.0, device: str = "cpu") -> Run:
-    """The scores at the best validation check, and the last loss. Runs of one seed see the same batches."""
+    """The scores of the model that the user ends with, and those of the last step.
+
+    That model is what the hook's ending leaves, or else early stopping's. A seed fixes the batches.
+    """
     training, val, test = [(x.to(device), y.to(device)) for x, y in task.data(seed)]
     torch.manual_seed(seed)
     outputs = 1 if test[1].is_floating_point() else int(test[1].max()) + 1
     model = task.model(test[0][0].numel(), outputs).to(device)
     optimizer = _optimizer(task, model, decay)
     rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, task.steps, 0 if task.cosine else task.lr)
-    if hook:
-        hook(model, optimizer, _batches(val, task.batch_size))
+    ending = hook and hook(model, optimizer, _batches(val, task.batch_size))
     best_val, best_state = _DIVERGED, copy.deepcopy(model.state_dict())
     for step, batch in enumerate(islice(_shuffled_forever(training, task.batch_size, seed), task.steps), 1):
         optimizer.zero_grad()
         loss(model, batch).backward()
         optimizer.step()
         rates.step()
-        if step % (task.steps // task.checks) == 0 and (now := _scores(model, val)[0]) < best_val:
+        is_check = not callable(ending) and step % (task.steps // task.checks) == 0
+        if is_check and (now := _scores(model, val)[0]) < best_val:
             best_val, best_state = now, copy.deepcopy(model.state_dict())
-    last, _ = _scores(model, test)
-    model.load_state_dict(best_state)
-    return dict(
-        zip(("val", "last", "loss", "accuracy"), (best_val, last, *_scores(model, test)), strict=True)
-    )
+    last = _scores(model, test)
+    if callable(ending):
+        ending()
+    else:
+        model.load_state_dict(best_state)
+    figures = _scores(model, val)[0], *last, *_scores(model, test)
+    return dict(zip(("val", "last", "last_accuracy", "loss", "accuracy"), figures, strict=True))
