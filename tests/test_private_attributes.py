@@ -2,7 +2,6 @@
 
 import inspect
 
-import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import CombinedLoader
@@ -10,7 +9,6 @@ from torch import nn
 from torch.nn.utils import prune
 
 from tests.lightning_support import Task, trainer
-from torchreg._core.kernels import products
 from torchreg._core.model.wrappers import WRAPPER_CHILDREN
 
 
@@ -28,14 +26,6 @@ def test_softshrink_writes_in_place():
     x = torch.tensor([3.0, -0.5])
     torch._C._nn.softshrink(x, 1.0, out=x)
     assert x.tolist() == [2, 0]
-
-
-@pytest.mark.skipif(not products._HAS_ONEDNN, reason="needs oneDNN")
-def test_onednn_linear_is_a_product():
-    x, weight = torch.randn(8, 30), torch.randn(20, 30)
-    torch.testing.assert_close(
-        torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""), x @ weight.T
-    )
 
 
 def test_a_module_keeps_its_parts_in_these_dicts():

@@ -1,6 +1,9 @@
 """Regularization for PyTorch. Every penalty is strength × Ω(W): add it to a loss, or `attach` it."""
 
-from . import _moved, schedules  # noqa: F401
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from . import schedules
 from ._core.model.sites import Weight
 from ._core.optimizers.step_sizes import register_step_size
 from .auto.regularize import regularize
@@ -16,7 +19,6 @@ from .measure import Summary, active, sparsity, summary
 from .penalties.base import Penalty, Sum, WeightPenalty
 from .penalties.box import Box
 from .penalties.certified import CertifiedLoss
-from .penalties.channels import ChannelLasso
 from .penalties.fisher import fisher
 from .penalties.gradient import GradientPenalty
 from .penalties.group import GroupLasso
@@ -29,9 +31,13 @@ from .penalties.prior import Prior
 from .penalties.reference import L2SP
 from .penalties.shrinkage import L1, L2, ElasticNet
 from .penalties.spectral import SpectralNorm
-from .pruning.compact import compact
-from .pruning.loading import load_compact
 
+if TYPE_CHECKING:
+    from .penalties.channels import ChannelLasso
+    from .pruning.compact import compact
+    from .pruning.loading import load_compact
+
+__version__ = "0.3.0"
 __all__ = [
     "L1",
     "L2",
@@ -73,3 +79,20 @@ __all__ = [
     "sparsity",
     "summary",
 ]
+
+# These need NumPy, so they are imported when they are first used.
+_LAZY = {
+    "ChannelLasso": ".penalties.channels",
+    "compact": ".pruning.compact",
+    "load_compact": ".pruning.loading",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'torchreg' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_LAZY]

@@ -19,8 +19,6 @@ from .hooks.hook import Hook, NoWeights, StillFrozen
 from .penalties.base import Penalty
 from .schedules import Auto, Controller
 
-FORMAT = 1
-
 
 class Host(Protocol):
     """A trainer, as the source of the model and of `Auto`'s defaults."""

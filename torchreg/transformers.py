@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ._callbacks import FORMAT, Constraining, Core, Regularizing
+from ._callbacks import Constraining, Core, Regularizing
 from ._core.checks import State, check_state
 from ._core.evaluation import Loss
 from ._core.model.preserve import own_attributes
 from ._core.model.wrappers import as_model, parameters_by_name
 from ._core.optimizers.wrappers import unwrap_optimizer
+from ._core.stored import CALLBACK_FORMAT
 from ._core.tensors import gather, is_sharded
 from .auto.default_penalties import TrainerHints
 from .hooks.hook import Hook
@@ -73,7 +74,8 @@ class _Adapter(Core, TrainerCallback):
         for own in self._states().values() if self._needs_file else ():  # on every rank
             if args.should_save and folder.is_dir():
                 torch.save(
-                    {"format": FORMAT, "handles": _in_file(folder) | {self._label: own}}, folder / _FILE
+                    {"format": CALLBACK_FORMAT, "handles": _in_file(folder) | {self._label: own}},
+                    folder / _FILE,
                 )
 
     def on_train_end(
@@ -108,7 +110,7 @@ def _in_file(folder: Path | str | None) -> State:
     if not (folder and Path(folder, _FILE).exists()):
         return {}
     state = torch.load(Path(folder, _FILE), map_location="cpu", weights_only=True)
-    check_state("callback", state, FORMAT, ("handles",))
+    check_state("callback", state, CALLBACK_FORMAT, ("handles",))
     return state["handles"]
 
 

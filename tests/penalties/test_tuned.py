@@ -1,7 +1,5 @@
 """The tuned kernels against the plain formulas."""
 
-import threading
-
 import pytest
 import torch
 from hypothesis import given
@@ -12,7 +10,6 @@ import torchreg
 from tests.support import assert_same_weights, mlp, pair, pose_as_accelerator, train
 from torchreg import L1, L2, ElasticNet
 from torchreg._core.kernels import batching, elementwise
-from torchreg._core.kernels.products import thin_product
 
 each_penalty = pytest.mark.parametrize("tuned", [L1, L2, ElasticNet])
 
@@ -42,8 +39,7 @@ LAYOUTS = [
 def _in_small_pieces(monkeypatch):
     """So that the layouts above span several."""
     monkeypatch.setattr(batching, "CPU_PIECE", 1 << 16)
-    monkeypatch.setattr(batching, "_scratch", threading.local())
-    monkeypatch.setattr(elementwise, "OWN_LAUNCH", 75_000)
+    monkeypatch.setattr(elementwise, "_OWN_LAUNCH", 75_000)
 
 
 @pytest.fixture(params=["as it is", "an accelerator", "an accelerator that counts the steps"])
@@ -171,12 +167,3 @@ def test_a_subclass_with_its_own_formula_gets_neither_the_kernels_nor_the_prox()
     assert weight.item() == pytest.approx(0.8)
     with pytest.raises(ValueError, match="Doubled has none"):
         torchreg.attach(Doubled(), weight, optimizer, mode="proximal")
-
-
-@pytest.mark.parametrize("count", [1, 8, 80])
-@pytest.mark.parametrize("batch", [(), (1,), (2,)])
-@pytest.mark.parametrize("layout", [lambda m: m, lambda m: m.mT, lambda m: m[..., ::2]])
-def test_thin_products(count, batch, layout):
-    matrix = layout(torch.randn(*batch, 300, 500))
-    rows = torch.randn(*batch, count, matrix.shape[-2])
-    assert_close(thin_product(rows, matrix), rows @ matrix, atol=1e-3, rtol=0)

@@ -21,10 +21,6 @@ Loss = Callable[[Any, Any], Tensor]
 _END = object()
 
 
-class _NotOneNumber(TypeError, ValueError):
-    """`Auto` has promised the one, and `fisher` the other."""
-
-
 def check_validation(validation: object) -> None:
     if isinstance(validation, Iterator):
         raise ValueError(
@@ -126,7 +122,7 @@ class ValidationLoss:
     def _checked(self, value: object) -> Tensor:
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-            raise _NotOneNumber(f"{self._name} gave {found}. Return the batch's mean loss as one tensor.")
+            raise TypeError(f"{self._name} gave {found}. Return the batch's mean loss as one tensor.")
         return value
 
     def _parameters(self) -> list[Tensor]:

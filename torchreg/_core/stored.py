@@ -1,15 +1,23 @@
-"""A handle's stored tensors belong to parameters by name. Format 1 had their positions."""
+"""All that opens what an earlier release stored: states of handles and of `Auto`, and pickles."""
 
+import math
+import sys
 from collections.abc import Mapping
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .checks import StoredState
+from .checks import StoredState, check_state
 from .model.wrappers import Resolved, parameters_by_name
 from .tensors import gather
 
-FORMAT = 2
+FORMAT = 2  # of a handle's state
+AUTO_FORMAT = 2
+CALLBACK_FORMAT = 1
 
 
 def owner_of(name: str, stored: Tensor, parameters: Mapping[str, Tensor]) -> Tensor:
@@ -25,6 +33,7 @@ def owner_of(name: str, stored: Tensor, parameters: Mapping[str, Tensor]) -> Ten
 
 
 def upgraded(state: StoredState, model: Resolved, optimizer: Optimizer) -> StoredState:
+    """A handle's tensors belong to parameters by name. Format 1 had their positions."""
     if state["format"] == FORMAT:
         return state
     stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
@@ -55,3 +64,69 @@ def _masked(name: str, mask: Tensor, parameters: Mapping[str, Tensor]) -> str:
     alike = {other: gather(p.detach()) for other, p in parameters.items() if p.shape == mask.shape}
     fitting = [other for other, p in alike.items() if not p[mask.to(p.device)].any()]
     return fitting[0] if len(fitting) == 1 else name
+
+
+def upgraded_auto(state: StoredState) -> StoredState:
+    """Format 1 had another rule, whose run goes on from its λ."""
+    if state.get("format") == 1:
+        check_state("Auto", state, 1, ("searches", "loss_scale", "rounds", "position"))
+        terms = {
+            name: dict.fromkeys(("strength", "first"), old["strength"])
+            for name, old in state["searches"].items()
+        }
+        began = 0 if any(term["strength"] for term in terms.values()) else None
+        fresh = {"history": [], "next_probe": 0, "examples": math.inf, "failures": 0}
+        state = {**fresh, **state, "terms": terms, "overfit_at": began, "format": 2}
+    return state
+
+
+# By class, the attributes that the first release's pickles lack.
+_LATER_ATTRIBUTES: dict[str, dict[str, object]] = {
+    "SpectralNorm": {"every": 1},
+    "Lipschitz": {"every": 1},
+    "GroupLasso": {"groups": None},
+    "ChannelLasso": {"example_inputs": None, "multiple": 1},
+    "L2SP": {"_importance": None},
+    "GradientPenalty": {"outputs": "each", "_keeps_the_mode": False},
+    "TargetSparsity": {"hold": False, "steps": None},
+    "Detached": {"_report": []},
+}
+
+
+class Unpickled:
+    """Fills in what an older pickle lacks."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for cls in type(self).__mro__:
+            state = _LATER_ATTRIBUTES.get(cls.__name__, {}) | state
+        getattr(super(), "__setstate__", vars(self).update)(state)
+
+
+_PENALTIES = (
+    "base box certified channels features gradient group lipschitz lora matrix mcp nm prior reference "
+    "shrinkage spectral"
+)
+# The modules that older pickles name, and where their classes are now.
+_MOVED = {
+    "_selection": "_core.model.selection",
+    "_model.selection": "_core.model.selection",
+    "_memory": "_core.terms.memory",
+    "_terms.memory": "_core.terms.memory",
+    "_penalty": "penalties.base",
+    "_hooks.handle": "hooks.handle",
+    "_measure": "measure",
+    "schedules._auto": "auto.controller",
+    **{f"schedules._{name}": f"schedules.{name}" for name in ("feedback", "ramps", "sparsity")},
+    **{f"_penalties.{name}": f"penalties.{name}" for name in _PENALTIES.split()},
+}
+
+
+def _moved_class(module: str, name: str) -> object:
+    if name.startswith("__"):  # tools that scan sys.modules must not set off an import
+        raise AttributeError(name)
+    return getattr(import_module(f"torchreg.{module}"), name)
+
+
+for _old, _new in _MOVED.items():
+    _alias = sys.modules[f"torchreg.{_old}"] = ModuleType(f"torchreg.{_old}")
+    vars(_alias)["__getattr__"] = partial(_moved_class, _new)

@@ -1,7 +1,7 @@
 """Precision and sharding: what every formula needs to know about a tensor."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeGuard, TypeVar
 
@@ -50,7 +50,7 @@ def backend_flag(backend: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextmanager
-def unrounded(device: torch.device) -> Iterator[None]:
+def exact_arithmetic(device: torch.device) -> Iterator[None]:
     """For measurements, which neither autocast nor a lowered float32 precision, such as TF32, may round."""
     backends: Any = torch.backends
     by_device = {
@@ -118,6 +118,10 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
+def all_local(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.to_local() if hasattr(tensor, "device_mesh") else tensor for tensor in tensors]  # type: ignore[attr-defined]
+
+
 def gather(tensor: Tensor) -> Tensor:
     """The full tensor, gathered from all ranks."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
@@ -165,7 +169,7 @@ def add_all_scaled_(targets: list[Tensor], sources: list[Tensor], scale: Scalar)
         for target, source in zip(targets, sources, strict=True):
             add_scaled_(target, source, scale)
     else:
-        torch._foreach_add_(list(map(local, targets)), sources, alpha=scale)
+        torch._foreach_add_(all_local(targets), sources, alpha=scale)
 
 
 def add_up(values: list[Tensor]) -> Tensor:

@@ -9,15 +9,17 @@ from typing import Self
 
 from .._core.checks import State, StoredState, check_count, check_state
 from .._core.evaluation import Batches, Loss, ValidationLoss, check_validation, examples_in
-from .._core.tensors import Scalar, outside_autograd
-from ..hooks.controller import ByController, Context, Controller
-from ..hooks.strength import Run, StrengthPolicy
+from .._core.optimizers.dispatch import Phase, Scaling
+from .._core.stored import AUTO_FORMAT, upgraded_auto
+from .._core.tensors import outside_autograd
+from ..hooks.controller import Context, Controller
+from ..hooks.run import Run
+from ..hooks.strength import StrengthPolicy
 from . import overfitting
 from .overfitting import Sample
 from .probe import Probe
 from .search import TRIAL_PULL, Reading, Search
 
-_FORMAT = 2
 _SPACING, _WIDEST = 16, 128  # the steps to the next probe are a sixteenth of those so far, up to 128
 _FULL_BATCH = 32  # smaller batches tell less, so they are read more often
 _PATIENCE = 4  # probes in a row that may fail in silence
@@ -36,7 +38,7 @@ class _Progress:
     loss_scale: float = 1024.0  # keeps small gradients from vanishing in float16, and rounds nothing
 
 
-class Auto(Controller):
+class Auto(Controller, StrengthPolicy):
     """Finds each term's λ during training, from the gradient of the validation loss.
 
     The penalty stays off until the model overfits, and a term that does not help is turned off again. Its
@@ -70,6 +72,9 @@ class Auto(Controller):
     True
     """
 
+    is_constant, reads_whole_model, label = False, True, " with Auto"
+    collapse_advice = "The validation data asks for that, so the inputs may say nothing about its targets."
+
     def __init__(
         self, validation: Iterable[object] | None = None, loss: Loss | None = None, every: int = 8
     ) -> None:
@@ -80,39 +85,60 @@ class Auto(Controller):
         self.validation, self.loss, self.every = validation, loss, check_count("every", every)
 
     def start(self, context: Context) -> float:
+        raise TypeError(
+            "Auto gives each term its own λ. Pass Auto itself as the schedule of torchreg.attach."
+        )
+
+    update = start
+
+    def _policy(self) -> StrengthPolicy:
+        return self
+
+    def bind(self, run: Run) -> None:
         if self.validation is None or self.loss is None:
             raise ValueError(
                 "Outside a callback, Auto needs both validation data and a loss, as in "
                 "Auto(val_loader, lambda model, batch: criterion(model(batch[0]), batch[1]))."
             )
-        if context._run is None:
-            raise TypeError("Pass Auto itself as the schedule of torchreg.attach.")
-        if context.strength == 0:
+        if run.strength == 0:
             raise ValueError(
                 "The penalty's strength is 0, which turns it off. Leave it out, and Auto sets it."
             )
-        self._run, self._progress = context._run, _Progress()
-        self._batches, self._loss = Batches(self.validation), ValidationLoss(self._run.runner, self.loss)
+        self.run, self._progress = run, _Progress()
+        self._batches, self._loss = Batches(self.validation), ValidationLoss(run.hook.runner, self.loss)
         self._probe: Probe | None = None
-        if weights := self._run.penalised():  # a bad loss fails now
+        if weights := self.run.penalised():  # a bad loss fails now
             self._loss.with_gradient(self._batches.peek(weights[0].device), weights, 1.0)
-        return 1.0
 
-    def _observe(self, gradient_scale: Scalar) -> None:
+    def strengths(self) -> list[float]:
+        terms, pairs = self._progress.terms, zip(self.run.mode.plan.names, self.run.given, strict=True)
+        return [terms[name].in_force if given and name in terms else 0.0 for name, given in pairs]
+
+    def factor(self) -> float:
+        return sum(self.strengths()) / (sum(self.run.given) or 1)
+
+    def is_idle(self) -> bool:
+        progress = self._progress
+        return self.run.hook.step < progress.next_probe and not any(
+            t.in_force for t in progress.terms.values()
+        )
+
+    def before_step(self, scaling: Scaling) -> Phase | None:
         self._probe, progress = None, self._progress
-        if self._run.step >= progress.next_probe and (weights := self._run.penalised()):
+        if self.run.hook.step >= progress.next_probe and (weights := self.run.penalised()):
             with outside_autograd():
                 batch = self._batches.take(weights[0].device)
                 self._batch_size = examples_in(batch) or math.inf
                 progress.examples += 0 if self._batches.rounds else self._batch_size
                 loss, gradients = self._loss.with_gradient(batch, weights, progress.loss_scale)
                 by_weight = dict(zip(weights, gradients, strict=True))
-                scales = progress.loss_scale, gradient_scale
-                self._probe = Probe(self._run, loss.to(weights[0].device), by_weight, scales)
+                scales = progress.loss_scale, scaling.gradient_scale
+                self._probe = Probe(self.run, loss.to(weights[0].device), by_weight, scales)
+        return None if self._probe is None else self._probe.before_update
 
-    def update(self, context: Context) -> float:
+    def after_step(self, scaling: Scaling) -> None:
         probe, self._probe, progress = self._probe, None, self._progress
-        if probe is not None:
+        if probe is not None and scaling.taken and self.run.strength:
             with outside_autograd():
                 sample, readings, (examples, batch_size) = probe.finish(progress.examples, self._batch_size)
             if all(math.isfinite(number) for figures in (sample, *readings) for number in figures):
@@ -121,12 +147,11 @@ class Auto(Controller):
                 self._fail(sample)
             spacing = (sample.step - (progress.overfit_at or 0)) / _SPACING * min(batch_size / _FULL_BATCH, 1)
             progress.next_probe = sample.step + max(self.every, min(int(spacing), _WIDEST))
-        return 1.0
 
     def _learn(self, sample: Sample, readings: list[Reading], examples: float) -> None:
         progress = self._progress
         progress.failures, progress.history = 0, overfitting.worth_keeping([*progress.history, sample])
-        progress.terms = {name: progress.terms.get(name, Search()) for name in self._run.given_strengths()}
+        progress.terms = {name: progress.terms.get(name, Search()) for name in self.run.mode.plan.names}
         is_linear = sum(any(p.ndim > 1 for p in m.parameters(False)) for m in self._loss.called or ()) == 1
         if progress.overfit_at is None and overfitting.overfits(progress.history, examples, is_linear):
             progress.overfit_at = sample.step
@@ -160,18 +185,29 @@ class Auto(Controller):
             return "The run was too short to tell whether the model overfits, so the penalty had no effect."
         return "No overfitting was seen, so the model has trained as without a penalty."
 
-    def _policy(self, run: Run) -> StrengthPolicy:
-        return _ByAuto(run, self)
+    def metrics(self) -> dict[str, float]:
+        return {f"{name}/pull": term.pull for name, term in self._progress.terms.items()}
+
+    def report(self) -> list[str]:
+        return [self._verdict()]
+
+    def handle_state(self) -> State:
+        return {"factor": 1.0, "controller": self.state_dict()}
+
+    def load_handle_state(self, state: StoredState) -> None:
+        self.load_state_dict(state["controller"])
 
     def state_dict(self) -> State:
         state = asdict(self._progress) | {"history": list(map(list, self._progress.history))}
-        return state | {"format": _FORMAT, "rounds": self._batches.rounds, "position": self._batches.position}
+        return state | {
+            "format": AUTO_FORMAT,
+            "rounds": self._batches.rounds,
+            "position": self._batches.position,
+        }
 
     def load_state_dict(self, state: StoredState) -> None:
-        if state.get("format") == 1:
-            state = _upgraded(state)
-        keys = list(vars(_Progress()))
-        check_state("Auto", state, _FORMAT, (*keys, "rounds", "position"))
+        state, keys = upgraded_auto(state), list(vars(_Progress()))
+        check_state("Auto", state, AUTO_FORMAT, (*keys, "rounds", "position"))
         assert self.validation is not None
         progress = _Progress(**{key: state[key] for key in keys})
         progress.terms = {name: Search(**term) for name, term in state["terms"].items()}
@@ -180,7 +216,7 @@ class Auto(Controller):
 
     def __getstate__(self) -> State:
         """A copy is an `Auto` that has not started."""
-        return {name: value for name, value in vars(self).items() if name not in _RUNNING}
+        return {name: value for name, value in vars(self).items() if name in ("validation", "loss", "every")}
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """It shares the data and the loss, which may lead to the whole model."""
@@ -188,49 +224,3 @@ class Auto(Controller):
 
     def __repr__(self) -> str:
         return f"Auto(every={self.every})"
-
-
-_RUNNING = ("_run", "_progress", "_batches", "_loss", "_probe", "_batch_size")
-
-
-def _upgraded(state: StoredState) -> StoredState:
-    """Format 1 had another rule, whose run goes on from its λ."""
-    check_state("Auto", state, 1, ("searches", "loss_scale", "rounds", "position"))
-    terms = {name: Search(old["strength"], old["strength"]) for name, old in state["searches"].items()}
-    has_begun = any(term.strength for term in terms.values())
-    progress = _Progress(terms, overfit_at=0 if has_begun else None, examples=math.inf)
-    return {**asdict(progress), **state, "format": _FORMAT}
-
-
-class _ByAuto(ByController):
-    """Each term has a λ of its own, and the factor only reports their sum."""
-
-    _controller: Auto
-
-    def strengths(self) -> list[float]:
-        terms, given = self._controller._progress.terms, self.run.given_strengths()
-        return [terms[name].in_force if given[name] and name in terms else 0.0 for name in given]
-
-    def factor(self) -> float:
-        return sum(self.strengths()) / (sum(self.run.given_strengths().values()) or 1)
-
-    def is_idle(self) -> bool:
-        progress = self._controller._progress
-        return self.run.step < progress.next_probe and not any(t.in_force for t in progress.terms.values())
-
-    def before_step(self, gradient_scale: Scalar) -> None:
-        self._controller._observe(gradient_scale)
-
-    def before_update(self) -> None:
-        if self._controller._probe is not None:
-            self._controller._probe.before_update()
-
-    def after_step(self, taken: Scalar) -> None:
-        if self._controller._probe is not None:
-            super().after_step(taken)
-
-    def metrics(self) -> dict[str, float]:
-        return {f"{name}/pull": term.pull for name, term in self._controller._progress.terms.items()}
-
-    def report(self) -> list[str]:
-        return [self._controller._verdict()]

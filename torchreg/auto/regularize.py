@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import nn
 from torch.optim import Optimizer
 
-from .._core.checks import State, StoredState, check_state
+from .._core.checks import StoredState, check_state
 from .._core.evaluation import Batches, Loss, ValidationLoss
 from .._core.model.wrappers import as_it_runs, reshard, unwrap
 from .._core.optimizers.wrappers import unwrap_optimizer
@@ -14,7 +14,7 @@ from .._core.stored import FORMAT
 from ..hooks.handle import Handle
 from ..hooks.regularizer import Regularizer
 from ..penalties.reference import L2SP
-from ..schedules import Auto
+from .controller import Auto
 from .default_penalties import Choice, TrainerHints, choose, trained_slots
 
 EVERY = 4
@@ -72,7 +72,10 @@ class _Chosen(Handle):
 
     def _attached(self, choice: Choice) -> Regularizer:
         model, optimizer, auto = self._parts
-        return _WithChoice(choice, model, optimizer, copy.copy(auto))
+        hook = Regularizer(penalty := choice.penalty(), model, optimizer, choice.mode, copy.copy(auto))
+        copies = [term._reference for term in penalty.modules() if isinstance(term, L2SP)]
+        hook.extra_state["choice"] = choice._replace(reference=copies[0] if copies else {})._asdict()
+        return hook
 
     def load_state_dict(self, state: StoredState) -> None:
         check_state("handle from regularize", state, FORMAT, ("choice",))
@@ -85,14 +88,3 @@ class _Chosen(Handle):
         hook.paused = self.paused
         self._hook.remove()
         self._hook = hook
-
-
-class _WithChoice(Regularizer):
-    def __init__(self, choice: Choice, model: nn.Module, optimizer: Optimizer, auto: Auto) -> None:
-        penalty = choice.penalty()
-        super().__init__(penalty, model, optimizer, choice.mode, auto, precondition=True, compile=False)
-        copies = [term._reference for term in penalty.modules() if isinstance(term, L2SP)]
-        self._choice = choice._replace(reference=copies[0] if copies else {})
-
-    def state_dict(self) -> State:
-        return super().state_dict() | {"choice": self._choice._asdict()}

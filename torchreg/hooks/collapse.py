@@ -22,12 +22,8 @@ _SMALLEST_SHARD = 256  # a smaller shard can be all zero in a healthy sparse lay
 class CollapseMonitor:
     """Follows the layers' norms, and warns once. It reads them a step late, so no accelerator waits."""
 
-    def __init__(self, model: Resolved, is_auto: bool) -> None:
-        self._advice = (
-            "The validation data asks for that, so the inputs may say nothing about its targets."
-            if is_auto
-            else "Lower the strength, or let schedule=torchreg.schedules.Auto(...) find it."
-        )
+    def __init__(self, model: Resolved, advice: str) -> None:
+        self._advice = advice
         self._model, self._steps, self._has_warned = model, 0, False
         self._norms: dict[str, float] = {}
         self._largest: dict[str, float] = defaultdict(float)  # not the first: a LoRA factor starts at 0
@@ -37,7 +33,7 @@ class CollapseMonitor:
         """`shrunk` has the ids of the weights that get a proximal step."""
         slots = [slot for part in plan.parts for slot in part.slots if not slot.computed]
         sites = [site for slot in slots if _is_watched(site := slot.site())]
-        by_site = {id(site.tensor) for batch in plan.batches for site in batch.sites}
+        by_site = {id(tensor) for batch in plan.batches for tensor in batch.tensors}
         telling = self._whose_scale_matters()
         self._plan = plan
         self._can_vanish = {site.name for site in sites if id(site.tensor) in shrunk & by_site}
@@ -57,7 +53,8 @@ class CollapseMonitor:
 
     def after_step(self) -> None:
         self._steps += 1
-        self._report()
+        if self._pending:
+            self._report()
         if self._steps % _EVERY == 0 or (self._can_vanish and self._steps in _EARLY_STEPS):
             self._look()
 

@@ -4,17 +4,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._core.checks import check_choice, check_number
+from .._core.checks import State, StoredState, check_choice, check_number
 from .._core.model.sites import Site
 from .._core.model.wrappers import Model
+from .._core.optimizers.dispatch import Phases, Scaling
 from .._core.tensors import gather, is_half, local, outside_autograd, upcast
 from .._core.terms.balls import fill
 from .._core.terms.stacks import unstacked
 from .._core.terms.term import Term
-from ..penalties.base import Penalty
-from ..penalties.lowering import check_penalty, term_of
+from ..penalties.base import Penalty, Use, check_penalty
 from .handle import Handle
-from .penalty_hook import PenaltyHook
+from .hook import Hook
 from .plan import Plan, refuse_computed
 from .residuals import write_towards_zero
 
@@ -54,7 +54,8 @@ def constrain(
 
 def check_options(penalty: Penalty, bound: float, per: str, equal: bool) -> None:
     check_penalty(penalty)
-    is_norm = term_of(penalty).norm is not None
+    term = penalty._term(Use([]))
+    is_norm = term.norm is not None
     check_number("bound", bound, positive=is_norm)
     if equal and not is_norm:
         raise ValueError(
@@ -62,29 +63,34 @@ def check_options(penalty: Penalty, bound: float, per: str, equal: bool) -> None
         )
     check_choice("per", per, ("model", "layer", "unit", "input"))
     # A model of one weight is one layer, so that case waits for the model.
-    if per not in term_of(penalty).projections and not (per == "model" and term_of(penalty).projections):
+    if per not in term.projections and not (per == "model" and term.projections):
         raise _no_projection(penalty, per)
 
 
 def _no_projection(penalty: Penalty, per: str) -> ValueError:
-    others = "".join(f'per="{scope}", or ' for scope in term_of(penalty).projections)
+    others = "".join(f'per="{scope}", or ' for scope in penalty._term(Use([])).projections)
     return ValueError(
         f'{type(penalty).__name__} has no projection for per="{per}". Use {others}'
         "attach(..., schedule=torchreg.schedules.Budget(omega)), which finds the λ that meets a budget."
     )
 
 
-class Constraint(PenaltyHook):
+class Constraint(Hook):
     def __init__(
         self, penalty: Penalty, model: Model, optimizer: Optimizer, bound: float, per: str, equal: bool
     ) -> None:
         check_options(penalty, bound, per, equal)
-        super().__init__(penalty, model, optimizer)
-        self._bound, self._per, self._equal = float(bound), per, equal
-        self.start()
+        super().__init__(model, optimizer)
+        self.penalty, self._bound, self._per, self._equal = penalty, float(bound), per, equal
+        self._adopt(Plan(penalty, self.model, self.optimizer))
+        penalty._check(self.model)
         with outside_autograd():
             self._project(spares=True)
         self.listen(assumption="")
+
+    @property
+    def strength(self) -> float:
+        return self.penalty.strength
 
     def describe(self) -> str:
         return f"{self.plan.kinds} (constraint)"
@@ -92,14 +98,32 @@ class Constraint(PenaltyHook):
     def report(self) -> list[str]:
         return [*super().report(), f"{self.penalty} ≤ {self._bound:g} per {self._per}."]
 
+    def metrics(self) -> dict[str, float]:
+        self._refresh()
+        return self.plan.metrics([self.penalty.strength])
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"estimates": self.plan.estimates_state()}
+
+    def _load(self, state: StoredState) -> None:
+        self.plan.load_estimates(state["estimates"])
+
+    def _refresh(self) -> None:
+        if self.plan.given_strengths() is None:
+            self._adopt(self.plan.renewed())
+
     def _adopt(self, plan: Plan) -> None:
         refuse_computed(plan.parts, "constrain", "Use attach(..., schedule=torchreg.schedules.Budget(omega))")
         (part,) = plan.parts
         if self._per not in part.term.projections and len(part.slots) > 1:
             raise _no_projection(self.penalty, self._per)
+        self.plan, self.written = plan, set(plan.weights())
 
-    def project(self) -> None:
-        self._project(spares=False)
+    def begin_step(self, scaling: Scaling) -> Phases | None:
+        if not self.is_acting:
+            return None
+        self._refresh()
+        return Phases(project=lambda _: self._project(spares=False), end_step=self.count_step)
 
     def _project(self, spares: bool) -> None:
         """With `spares`, weights that were projected before, as on a resume, are not rounded once more."""

@@ -3,12 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
-from weakref import WeakSet
 
 from .._core.checks import State, StoredState, check_number
-from .._core.tensors import Scalar
-from .strength import ByStep, Run, StrengthPolicy
+from .._core.optimizers.dispatch import Scaling
+from .run import Run
+from .strength import ByStep, StrengthPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,51 +75,43 @@ class Controller(ABC):
     def load_state_dict(self, state: StoredState) -> None:
         """Continues from a `state_dict()`. Called after `start`."""
 
-    def _policy(self, run: Run) -> StrengthPolicy:
-        return ByController(run, self)
+    def _policy(self) -> StrengthPolicy:
+        return ByController(self)
 
 
 class ByController(StrengthPolicy):
     is_constant = False
-    _controller: Controller
-    _at_work: ClassVar["WeakSet[ByController]"] = WeakSet()
 
-    def __init__(self, run: Run, controller: Controller) -> None:
-        if any(other._controller is controller for other in self._at_work):
-            raise ValueError(
-                f"{controller!r} already steers another hook. Give each hook a controller of its own."
-            )
-        super().__init__(run)
+    def __init__(self, controller: Controller) -> None:
         self._controller, self.label = controller, f" with {type(controller).__name__}"
-        self._ask(controller.start)
-        self._at_work.add(self)
+
+    def bind(self, run: Run) -> None:
+        self.run = run
+        self._ask(self._controller.start)
 
     def _ask(self, question: Callable[[Context], float]) -> None:
         run = self.run
         context = Context(
-            step=run.step,
+            step=run.hook.step,
             strength=run.strength,
-            makes_zeros=any(run.makes_zeros()),
+            makes_zeros=any(run.mode.makes_zeros),
             omega=run.omega,
-            sparsity=run.sparsity,
+            sparsity=lambda: run.mode.plan.sparsity(),
             _run=run,
         )
         self._factor = check_number("The controller's factor", question(context))
 
-    def after_step(self, taken: Scalar) -> None:
-        if taken and self.run.strength:
+    def after_step(self, scaling: Scaling) -> None:
+        if scaling.taken and self.run.strength:
             self._ask(self._controller.update)
 
-    def finish(self) -> None:
-        self._at_work.discard(self)
+    def handle_state(self) -> State:
+        return super().handle_state() | {"controller": self._controller.state_dict()}
 
-    def state_dict(self) -> State:
-        return super().state_dict() | {"controller": self._controller.state_dict()}
-
-    def load_state_dict(self, state: StoredState) -> None:
+    def load_handle_state(self, state: StoredState) -> None:
         check_number("The state's factor", state["factor"])
         self._controller.load_state_dict(state["controller"])
-        super().load_state_dict(state)
+        super().load_handle_state(state)
 
 
 Schedule = Controller | Callable[[int], float]
@@ -136,7 +127,7 @@ def check_schedule(schedule: object) -> None:
         )
 
 
-def policy_of(schedule: Schedule | None, run: Run) -> StrengthPolicy:
+def policy_of(schedule: Schedule | None) -> StrengthPolicy:
     if isinstance(schedule, Controller):
-        return schedule._policy(run)
-    return StrengthPolicy(run) if schedule is None else ByStep(run, schedule)
+        return schedule._policy()
+    return StrengthPolicy() if schedule is None else ByStep(schedule)

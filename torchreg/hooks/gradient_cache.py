@@ -8,8 +8,7 @@ from torch import Tensor
 
 from .._core.stored import owner_of
 from .._core.tensors import gather, is_sharded, local, shard_like
-from ..penalties.lowering import Part
-from .plan import Plan
+from .plan import Part, Plan
 
 
 class GradientCache:

@@ -3,10 +3,11 @@
 from typing import NoReturn, Self
 
 from .._core.checks import State, StoredState
+from .._core.stored import Unpickled
 from .hook import Hook
 
 
-class Detached:
+class Detached(Unpickled):
     """What is left of a hook in a copy of its handle."""
 
     def __init__(self, hook: Hook) -> None:
@@ -20,7 +21,7 @@ class Detached:
         return f"a detached copy of {self._state['hook']}"
 
     def report(self) -> list[str]:
-        return vars(self).get("_report", [self.describe()])  # one that 0.1 pickled has none
+        return self._report or [self.describe()]
 
     def state_dict(self) -> State:
         return self._state

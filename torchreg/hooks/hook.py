@@ -9,11 +9,10 @@ from torch.optim import Optimizer
 from .._core.checks import State, StoredState, check_count, check_state
 from .._core.kernels.device import Deferred
 from .._core.model.wrappers import Model, as_it_runs, as_model, refuse_deepspeed
-from .._core.optimizers.dispatch import Dispatcher, Scaling
+from .._core.optimizers.dispatch import Dispatcher, Phases, Scaling
 from .._core.optimizers.families import warn_of_assumptions
 from .._core.optimizers.wrappers import unwrap_optimizer
 from .._core.stored import FORMAT, upgraded
-from .._core.tensors import Scalar
 
 
 class NoWeights(ValueError):
@@ -25,9 +24,7 @@ class StillFrozen(NoWeights):
 
 
 class Hook:
-    """A subclass calls `listen` once it is set up, and overrides the phases that it acts in."""
-
-    writes_weights = True
+    """A subclass calls `listen` once it is set up, and `begin_step` names the phases that it acts in."""
 
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
         refuse_deepspeed(model)
@@ -40,6 +37,7 @@ class Hook:
         self.on_removal: list[Callable[[], None]] = []
         self._step = 0
         self._maybe_taken: Deferred | None = None
+        self.written: set[Tensor] = set()  # the weights that it changes in place
 
     def listen(self, assumption: str | None) -> None:
         """The last part of attaching. `assumption` is as in `warn_of_assumptions`."""
@@ -106,23 +104,10 @@ class Hook:
     def _load(self, state: StoredState) -> None:
         """Loads a subclass's share of the state, or raises before changing anything."""
 
-    # The phases of a step, as the dispatcher's `Listener` has them.
+    def begin_step(self, scaling: Scaling) -> Phases | None:
+        raise NotImplementedError
 
-    def begin_step(self, scaling: Scaling) -> bool:
-        return self.is_acting
-
-    def add_value(self, loss: Scalar) -> Scalar:
-        return loss
-
-    def add_gradient(self, scaling: Scaling) -> None: ...
-
-    def before_update(self, scaling: Scaling) -> None: ...
-
-    def after_update(self, scaling: Scaling) -> None: ...
-
-    def project(self) -> None: ...
-
-    def end_step(self, scaling: Scaling) -> None:
+    def count_step(self, scaling: Scaling) -> None:
         if isinstance(scaling.taken, torch.Tensor):
             self._step, self._maybe_taken = self.step, Deferred(scaling.taken)
         else:

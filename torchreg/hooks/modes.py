@@ -1,21 +1,18 @@
 """Applying λ∇Ω in an optimizer step: through the gradient, or straight to the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
 import torch
 from torch import Tensor, optim
 
-from .._core.kernels.batching import spans
-from .._core.model.sites import Site, holding
-from .._core.optimizers.dispatch import Scaling
-from .._core.optimizers.families import decay_rate
+from .._core.optimizers.dispatch import Phases, Scaling
 from .._core.optimizers.wrappers import updater
-from .._core.tensors import Scalar, add_all_scaled_, add_scaled_, is_sharded, local, placed_like
+from .._core.tensors import Scalar, add_all_scaled_, add_scaled_, is_sharded, placed_like
 from .._core.terms.term import Groups, Term
 from .gradient_cache import GradientCache
-from .plan import Batch, Plan, TermSites, gradients_of, indirect_omega, is_indirect, refuse_computed
+from .plan import Plan, TermSites, gradients_of, indirect_omega, is_indirect, omega
 from .replicas import Replicas
 from .residuals import Residuals
 
@@ -29,11 +26,12 @@ class Mode:
         self.residuals = Residuals()
         self.shrunk: set[int] = set()  # the ids of the parameters that get a prox
         self.keeps_scale = False  # whether a prox over channels may only shrink them against each other
+        self.around_prox: Callable[[], AbstractContextManager[None]] = nullcontext
         self.step = 0
 
     def adopt(self, plan: Plan) -> None:
         """Raises if the plan cannot work."""
-        self.plan, self.reused = plan, GradientCache(plan)
+        self.plan, self.cache = plan, GradientCache(plan)
         self.makes_zeros = [False] * len(plan.parts)
         self._indirect = [
             index
@@ -41,6 +39,9 @@ class Mode:
             if is_indirect(part) and part.term.every == 1 and not self._is_joint(part.term)
         ]
         self._reusing = [index for index, part in enumerate(plan.parts) if part.term.every > 1]
+
+    def phases(self) -> Phases:
+        return Phases(self.add_value, self.add_gradient)
 
     def groups(self) -> list[Groups]:
         """All that this mode's steps can set to zero."""
@@ -53,12 +54,19 @@ class Mode:
         """Whether a prox over several tensors stands in for its gradient."""
         return False
 
+    def add_value(self, loss: Scalar) -> Scalar:
+        sign = -1 if self.optimizer.param_groups[0].get("maximize") else 1
+        for part, strength in zip(self.plan.parts, self.plan.strengths, strict=True):
+            if self.through_gradient(part.term):
+                loss = loss + sign * strength * omega(part)
+        return loss
+
     def add_gradient(self, scaling: Scaling) -> None:
         signs = self.gradient_scales(scaling)
         for batch in self.plan.batches:
             for run in batch.runs:
                 if self.through_gradient(run.term):
-                    add_gradient(run, [dense_gradient(site.tensor) for site in run.sites], signs[batch.group])
+                    add_gradient(run, list(map(dense_gradient, batch.tensors)), signs[batch.group])
         for parameter, gradient in self.indirect_gradients():
             add_scaled_(dense_gradient(parameter), gradient, signs[self.plan.group_of[id(parameter)]])
         for strength, group, parameters, gradients in self.reused_gradients():
@@ -77,10 +85,6 @@ class Mode:
             scaling.gradient_scale * (-1 if g.get("maximize") else 1) for g in self.optimizer.param_groups
         ]
 
-    def before_update(self, scaling: Scaling) -> None: ...
-
-    def after_update(self, scaling: Scaling) -> None: ...
-
     def indirect_gradients(self) -> list[tuple[Tensor, Tensor]]:
         """λ∇Ω of whole-network terms and of weights that are computed from other parameters."""
         if not self._indirect:
@@ -92,25 +96,26 @@ class Mode:
 
     def reused_gradients(self) -> list[tuple[float, int, list[Tensor], list[Tensor]]]:
         """For each term with `every` and each parameter group: λ, the group, its parameters and their ∇Ω."""
-        if self._reusing and self.reused.due(self.step):
+        if self._reusing and self.cache.due(self.step):
             with self.agreeing():
-                self.reused.refresh(self.step)
+                self.cache.refresh(self.step)
         return [
             (self.plan.strengths[index], *in_group)
             for index in self._reusing
-            for in_group in self.reused.of(self.plan.parts[index])
+            for in_group in self.cache.of(self.plan.parts[index])
         ]
 
     def agreeing(self) -> AbstractContextManager[None]:
         """Within it, Ω is the same on every rank."""
-        reads_buffers = not all(part.term.is_by_site for part in self.plan.parts)
-        return self.replicas.with_equal_buffers() if reads_buffers else nullcontext()
+        return self.replicas.with_equal_buffers() if self.plan.reads_whole_model else nullcontext()
 
 
 def add_gradient(run: TermSites, targets: Sequence[Tensor], scale: Scalar) -> None:
     assert run.term.add_gradient is not None
-    if any(site.strength for site in run.sites):
-        run.term.add_gradient(run.sites, targets, scale)
+    for site in run.sites:
+        if site.strength:
+            return run.term.add_gradient(run.sites, targets, scale)
+    return None
 
 
 def dense_gradient(parameter: Tensor) -> Tensor:
@@ -127,53 +132,6 @@ def dense_gradient(parameter: Tensor) -> Tensor:
 
 class Gradient(Mode):
     name = "gradient"
-
-
-class Decoupled(Mode):
-    name = "decoupled"
-    assumption = "lr is the size of its step, and that "
-
-    def adopt(self, plan: Plan) -> None:
-        if isinstance(updater(self.optimizer), optim.LBFGS):
-            raise ValueError('LBFGS would undo mode="decoupled" within its own step. Use mode="gradient".')
-        require_learning_rates(self.optimizer, self.name)
-        refuse_computed(plan.parts, 'mode="decoupled"', 'Use mode="gradient"')
-        super().adopt(plan)
-
-    def through_gradient(self, term: Term) -> bool:
-        return False
-
-    def add_gradient(self, scaling: Scaling) -> None: ...
-
-    def before_update(self, scaling: Scaling) -> None:
-        if not (any(self.plan.strengths) or self._reusing):
-            return
-        rates = [-decay_rate(self.optimizer, group) * scaling.taken for group in self.optimizer.param_groups]
-        # These come first, so that every term sees the weights before the step.
-        moves = [
-            (1.0, self.plan.group_of[id(p)], [p], [gradient]) for p, gradient in self.indirect_gradients()
-        ]
-        moves += self.reused_gradients()
-        for batch in self.plan.batches:
-            for span, tensors in self.residuals.updating(batch.sites):
-                _descend(batch, span, tensors, rates[batch.group])
-        for strength, group, parameters, gradients in moves:
-            sites = [Site(f"#{self.plan.name_of[id(p)]}", None, p) for p in parameters]
-            for span, tensors in self.residuals.updating(sites):
-                add_all_scaled_(tensors, gradients[span], strength * rates[group])
-
-
-def _descend(batch: Batch, span: slice, tensors: list[Tensor], rate: Scalar) -> None:
-    """Moves `tensors`, which stand for that span of the batch's sites."""
-    runs = [run._replace(sites=holding(run.sites[span], tensors)) for run in batch.runs]
-    if len(runs) == 1:
-        add_gradient(runs[0], tensors, rate)
-        return
-    for piece in spans(tensors):
-        moves = [torch.zeros_like(tensor) for tensor in tensors[piece]]
-        for run in runs:
-            add_gradient(run._replace(sites=run.sites[piece]), moves, rate)
-        torch._foreach_add_(list(map(local, tensors[piece])), list(map(local, moves)))
 
 
 def require_learning_rates(optimizer: optim.Optimizer, mode: str) -> None:

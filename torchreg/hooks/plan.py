@@ -1,19 +1,36 @@
 """Which term applies to which of an optimizer's weights. A plan is rebuilt when either side changes."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._core.checks import StoredState
 from .._core.kernels.batching import spans
+from .._core.linalg.effort import Effort
+from .._core.model.selection import Catalogue
 from .._core.model.sites import Site, tensors_of
 from .._core.model.slots import Slot
 from .._core.model.wrappers import Resolved, parameters_by_name, reshard
-from .._core.tensors import full_precision, upcast
+from .._core.tensors import full_precision, outside_autograd, share_of_zeros, upcast
+from .._core.terms.memory import Estimation, Kept
 from .._core.terms.term import Groups, Term
-from ..penalties.lowering import Lowering, Part
+from ..penalties.base import Penalty, Use
+from .hook import NoWeights, StillFrozen
+
+
+class Part(NamedTuple):
+    """One summand of a penalty."""
+
+    kind: str  # its class's name
+    name: str  # the same, numbered from the second of a kind on
+    slots: list[Slot]
+    term: Term
+    measuring: Term  # the same term, in a form that leaves the estimates as they are
 
 
 class TermSites(NamedTuple):
@@ -27,17 +44,23 @@ class Batch(NamedTuple):
 
     group: int
     runs: list[TermSites]
-
-    @property
-    def sites(self) -> list[Site]:
-        return self.runs[0].sites
+    tensors: list[Tensor]
 
 
 class Plan:
-    def __init__(self, lowering: Lowering, model: Resolved, optimizer: Optimizer) -> None:
+    def __init__(
+        self,
+        penalty: Penalty,
+        model: Resolved,
+        optimizer: Optimizer,
+        compile: bool = False,
+        estimates: dict[Penalty, Kept] | None = None,
+    ) -> None:
+        """`estimates` has each penalty's power iterations, apart from those of its other calls."""
         reshard(model)
-        self._lowering, self._optimizer = lowering, optimizer
-        self.summands, self._contents = lowering.summands(), _contents(optimizer)
+        self.penalty, self._model, self._optimizer, self._compile = penalty, model, optimizer, compile
+        self._estimates = {} if estimates is None else estimates
+        self._summands, self._contents = [part for _, part in penalty._summands()], _contents(optimizer)
         self._pinned = [p for group in optimizer.param_groups for p in group["params"]]  # keeps the ids valid
         self.group_of = {key: group for group, key, _ in self._contents}
         # An Ω of the whole network may read any parameter.
@@ -48,20 +71,39 @@ class Plan:
         has_strays = len(self.parameters) < len(self.group_of)
         self._modules = list(model.modules()) if has_strays and isinstance(model, nn.Module) else []
         self._members = _members(self._modules)
-        selected = lowering.parts()
-        self.has_frozen = not all(slot.trainable for part in selected for slot in part.slots)
+        selected = self._selected()
         stepped = [part._replace(slots=list(filter(self._steps, part.slots))) for part in selected]
-        self.is_empty = not any(
-            part.slots or (self.parameters and not part.term.is_by_site) for part in stepped
-        )
+        if not any(part.slots or (self.parameters and not part.term.is_by_site) for part in stepped):
+            has_frozen = not all(slot.trainable for part in selected for slot in part.slots)
+            raise (StillFrozen if has_frozen else NoWeights)(
+                f"{type(optimizer).__name__} holds none of the weights that {penalty} selects. Build the "
+                "optimizer from this model's parameters, after sharding or replacing them, and check "
+                "include, exclude, biases and norms."
+            )
         self.parts = [part._replace(slots=list(filter(self._trains, part.slots))) for part in stepped]
         self._places = _places(slot for part in stepped for slot in part.slots)
         self._sites = [_direct_sites(part) if part.term.every == 1 else [] for part in self.parts]
         self.strengths = [1.0] * len(self.parts)
         self.batches = self._batches()
-        self._placements = [
-            (batch.sites[0].tensor, _placement(batch.sites[0].tensor)) for batch in self.batches
-        ]
+        self._placements = [(batch.tensors[0], *_placement(batch.tensors[0])) for batch in self.batches]
+        self.names = [part.name for part in self.parts]
+        self.reads_whole_model = not all(part.term.is_by_site for part in self.parts)
+
+    def _selected(self) -> list[Part]:
+        def estimation(effort: Effort, penalty: Penalty) -> Estimation:
+            return Estimation(estimates.setdefault(penalty, {}), effort)
+
+        estimates, catalogue, parts = self._estimates, Catalogue(self._model), []
+        tracking = Use(self._model, partial(estimation, Effort.TRACK), self._compile)
+        measuring = Use(self._model, partial(estimation, Effort.PEEK))
+        seen: Counter[str] = Counter()
+        for penalty in self._summands:
+            kind = type(penalty).__name__
+            seen[kind] += 1
+            name = f"{kind}-{seen[kind]}" if seen[kind] > 1 else kind
+            slots = penalty._slots(self._model, catalogue)
+            parts.append(Part(kind, name, slots, penalty._term(tracking), penalty._term(measuring)))
+        return parts
 
     def _steps(self, slot: Slot) -> bool:
         return any(id(p) in self.group_of for p in slot.parameters.values())
@@ -77,8 +119,9 @@ class Plan:
         batches: dict[Hashable, Batch] = {}
         for key, pairs in uses.items():
             group, terms = self.group_of[key], tuple(part.term.key or part.name for part, _ in pairs)
-            fresh = Batch(group, [TermSites(part.kind, part.term, []) for part, _ in pairs])
+            fresh = Batch(group, [TermSites(part.kind, part.term, []) for part, _ in pairs], [])
             batch = batches.setdefault((group, terms, _placement(pairs[0][1].tensor)), fresh)
+            batch.tensors.append(pairs[0][1].tensor)
             for run, (_, site) in zip(batch.runs, pairs, strict=True):
                 run.sites.append(site)
         return list(batches.values())
@@ -90,14 +133,23 @@ class Plan:
     def channel_groups(self) -> list[Groups]:
         return [part.term.joint_prox.groups() for part in self.parts if part.term.joint_prox]
 
-    def is_current(self) -> bool:
-        return (
-            self._lowering.summands() == self.summands
-            and _contents(self._optimizer) == self._contents
-            and _members(self._modules) == self._members
-            and all(container.get(name) is parameter for container, name, parameter in self._places)
-            and all(_placement(tensor) == kind for tensor, kind in self._placements)
-        )
+    def given_strengths(self) -> list[float] | None:
+        """Each part's λ before any schedule, or None if the plan is out of date."""
+        factors, summands = zip(*self.penalty._summands(), strict=True)
+        if list(summands) != self._summands or _contents(self._optimizer) != self._contents:
+            return None
+        if self._modules and _members(self._modules) != self._members:
+            return None
+        for container, name, parameter in self._places:
+            if container.get(name) is not parameter:
+                return None
+        for tensor, device, dtype in self._placements:
+            if tensor.device != device or tensor.dtype != dtype:
+                return None
+        return [factor * penalty._strength for factor, penalty in zip(factors, summands, strict=True)]
+
+    def renewed(self) -> "Plan":
+        return Plan(self.penalty, self._model, self._optimizer, self._compile, self._estimates)
 
     def set_strengths(self, strengths: list[float]) -> None:
         """The λ in force for each part."""
@@ -129,6 +181,39 @@ class Plan:
         """Every selected weight once."""
         slots = {slot.name: slot for part in self.parts for slot in part.slots}
         return [slot.site().tensor for slot in slots.values()]
+
+    def omegas(self) -> list[float]:
+        with outside_autograd(), full_precision(self.parameters[0].device):
+            return [omega(part).item() for part in self.parts]
+
+    def sparsity(self) -> float:
+        """With a prox over channels, it counts those, or their MACs."""
+        with outside_autograd():
+            if not (groups := self.channel_groups()):
+                return share_of_zeros(self.weights())
+            return sum(g.tally.of(g.magnitudes == 0) for g in groups) / sum(g.tally.total for g in groups)
+
+    def metrics(self, strengths: list[float]) -> dict[str, float]:
+        values = {"sparsity": self.sparsity()}
+        for name, strength, value in zip(self.names, strengths, self.omegas(), strict=True):
+            values |= {f"{name}/value": strength * value, f"{name}/strength": strength}
+        return values
+
+    def estimates_state(self) -> dict[str, Kept]:
+        return {name: _snapshot(self._estimates.get(part, {})) for name, part in _by_name(self.penalty)}
+
+    def load_estimates(self, state: StoredState) -> None:
+        self._estimates.update(
+            {part: _snapshot(state.get(name, {})) for name, part in _by_name(self.penalty)}
+        )
+
+
+def _by_name(penalty: Penalty) -> list[tuple[str, Penalty]]:
+    return [(name, part) for name, part in penalty.named_modules() if isinstance(part, Penalty)]
+
+
+def _snapshot(kept: Kept) -> Kept:
+    return {name: {key: tensor.clone() for key, tensor in state.items()} for name, state in kept.items()}
 
 
 def omega(part: Part) -> Tensor:
@@ -176,7 +261,7 @@ def _members(modules: list[nn.Module]) -> list[int]:
     ]
 
 
-def _placement(tensor: Tensor) -> Hashable:
+def _placement(tensor: Tensor) -> tuple[torch.device, torch.dtype]:
     return tensor.device, tensor.dtype
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, optim
 
 from .._core.kernels.device import host_scalar
 from .._core.model.sites import Site, holding, tensors_of
-from .._core.optimizers.dispatch import Scaling
+from .._core.optimizers.dispatch import Phases, Scaling
 from .._core.optimizers.step_sizes import StepSizes
 from .._core.optimizers.wrappers import updater
 from .._core.tensors import Scalar, is_half
@@ -29,6 +29,9 @@ class _Work(NamedTuple):
 class Proximal(Mode):
     name = "proximal"
     assumption = "its step size is that of the class it extends, or lr with precondition=False, and that "
+
+    def phases(self) -> Phases:
+        return Phases(self.add_value, self.add_gradient, after_update=self.shrink)
 
     def through_gradient(self, term: Term) -> bool:
         return not (_by_prox(term, self.plan) or self._is_joint(term))
@@ -120,7 +123,11 @@ class Proximal(Mode):
             if weight.grad is None and id(weight) in self.shrunk:
                 weight.grad = torch.zeros_like(weight)  # the optimizer would keep no step size for it
 
-    def after_update(self, scaling: Scaling) -> None:
+    def shrink(self, scaling: Scaling) -> None:
+        with self.around_prox():
+            self._shrink(scaling)
+
+    def _shrink(self, scaling: Scaling) -> None:
         for work in self._work:
             group = self.optimizer.param_groups[work.group]
             lr = host_scalar(group["lr"])

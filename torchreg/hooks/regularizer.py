@@ -1,6 +1,7 @@
 """`attach`: a penalty applied by the optimizer's step."""
 
 import warnings
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -9,22 +10,21 @@ from torch.optim import Optimizer
 from .._core.checks import State, StoredState, check_choice, check_state
 from .._core.kernels.device import is_capturing
 from .._core.model.wrappers import Model
-from .._core.optimizers.dispatch import Scaling
+from .._core.optimizers.dispatch import Phase, Phases, Scaling
 from .._core.stored import FORMAT, owner_of
-from .._core.tensors import Scalar, outside_autograd
-from ..penalties.base import Penalty
-from ..penalties.lowering import check_penalty
-from ..schedules import Auto
+from ..penalties.base import Penalty, check_penalty
 from .collapse import CollapseMonitor
-from .controller import Schedule, check_schedule, policy_of
+from .controller import Controller, Schedule, check_schedule, policy_of
+from .decoupled import Decoupled
 from .gradient_cache import GradientCache
 from .handle import Handle
-from .modes import Decoupled, Gradient
-from .penalty_hook import PenaltyHook
-from .plan import Plan, omega
+from .hook import Hook
+from .modes import Gradient
+from .plan import Plan
 from .proximal import Proximal
 from .replicas import Replicas
-from .run import HookRun
+from .run import Run
+from .zeros import Masks
 
 MODES = {mode.name: mode for mode in (Gradient, Decoupled, Proximal)}
 
@@ -74,8 +74,14 @@ def check_options(penalty: Penalty, mode: str, schedule: Schedule | None) -> Non
     check_schedule(schedule)
 
 
-class Regularizer(PenaltyHook):
-    """The mode applies the penalty, and the steering gives each term's λ."""
+_attached: "WeakSet[Regularizer]" = WeakSet()
+
+
+class Regularizer(Hook):
+    """The plan says which term has which weights, the policy gives each λ, and the mode applies them."""
+
+    plan: Plan
+    schedule: Schedule | None
 
     def __init__(
         self,
@@ -84,20 +90,25 @@ class Regularizer(PenaltyHook):
         optimizer: Optimizer,
         mode: str,
         schedule: Schedule | None,
-        precondition: bool,
-        compile: bool,
+        precondition: bool = True,
+        compile: bool = False,
     ) -> None:
         check_options(penalty, mode, schedule)
-        super().__init__(penalty, model, optimizer, compile)
+        if isinstance(schedule, Controller) and any(other.schedule is schedule for other in _attached):
+            raise ValueError(
+                f"{schedule!r} already steers another hook. Give each hook a controller of its own."
+            )
+        super().__init__(model, optimizer)
+        self.penalty, self.schedule, self.policy = penalty, schedule, policy_of(schedule)
         self.mode = MODES[mode](self.optimizer, precondition, Replicas(self.model))
-        self.writes_weights = self.mode.assumption is not None
-        self._run, self._collapse = (
-            HookRun(self, self.mode),
-            CollapseMonitor(self.model, isinstance(schedule, Auto)),
+        self.run, self._collapse = (
+            Run(self, self.mode),
+            CollapseMonitor(self.model, self.policy.collapse_advice),
         )
-        self.start()
-        self._policy = policy_of(schedule, self._run)
-        self._reads_all = isinstance(schedule, Auto) or not all(p.term.is_by_site for p in self.plan.parts)
+        self.extra_state: State = {}
+        self._adopt(Plan(penalty, self.model, self.optimizer, compile))
+        penalty._check(self.model)
+        self.policy.bind(self.run)
         self.mode.replicas.forget()  # a controller may have measured Ω, and DDP may yet wrap the model
         self.plan.set_strengths(self.strengths())
         if idle := [part.kind for part in self.plan.parts if compile and not part.term.compiles]:
@@ -105,73 +116,10 @@ class Regularizer(PenaltyHook):
                 f"compile=True cannot serve {' or '.join(idle)}, which runs without it.", stacklevel=3
             )
         self.listen(self.mode.assumption)
-
-    def strengths(self) -> list[float]:
-        return self._policy.strengths()
-
-    def metrics(self) -> dict[str, float]:
-        return super().metrics() | self._policy.metrics()
-
-    def report(self) -> list[str]:
-        terms = [
-            f"{part.name}: λ = {strength:.3g}." if strength else f"{part.name}: off."
-            for part, strength in zip(self.plan.parts, self.strengths(), strict=True)
-        ]
-        decay = max(group.get("weight_decay") or 0 for group in self.optimizer.param_groups)
-        own = [f"This is on top of the optimizer's weight_decay of {float(decay):g}."] if decay else []
-        return [*super().report(), " ".join(terms + own), *self._policy.report()]
-
-    def factor(self) -> float:
-        if self.lowering.summands() != self.plan.summands:
-            self.refresh()
-        return self._policy.factor()
-
-    def set_factor(self, value: float) -> None:
-        self._policy.set_factor(value)
-
-    def describe(self) -> str:
-        return f"{self.plan.kinds} ({self.mode.name}){self._policy.label}"
-
-    def sparsity(self) -> float:
-        """With a prox over whole channels, it counts those, or their MACs."""
-        with outside_autograd():
-            if not (groups := self.plan.channel_groups()):
-                return super().sparsity()
-            return sum(g.tally.of(g.magnitudes == 0) for g in groups) / sum(g.tally.total for g in groups)
-
-    def remove(self) -> None:
-        if self in self.dispatcher.listeners:
-            super().remove()
-            if self._run.masks is not None:
-                self._run.masks.remove()
-            self._policy.finish()
-            self._collapse.finish()
-
-    def masks(self) -> dict[str, Tensor]:
-        return {} if self._run.masks is None else self._run.masks.masks()
-
-    def state_dict(self) -> State:
-        state = super().state_dict() | self._policy.state_dict()
-        state["residuals"] = self.mode.residuals.state_dict()
-        if self._run.masks is not None:
-            state["zeros"] = self.masks()
-        return state | ({"held": reused} if (reused := self.mode.reused.state_dict()) else {})
-
-    def _load(self, state: StoredState) -> None:
-        check_state("handle", state, FORMAT, ("factor", "controller", "residuals"))
-        self.refresh()
-        for name, residual in state["residuals"].items():
-            if name.removeprefix("#") in self.plan.named:
-                owner_of(name.removeprefix("#"), residual, self.plan.named)
-        masks = self._run.loaded_masks(state["zeros"]) if "zeros" in state else None
-        reused = GradientCache.loaded(state.get("held", {}), self.plan)
-        self._policy.load_state_dict(state)
-        self._run.replace_masks(masks)
-        self.mode.reused = reused
-        self.mode.residuals.load_state_dict(state["residuals"])
-        super()._load(state)
+        _attached.add(self)
 
     def _adopt(self, plan: Plan) -> None:
+        """Raises if the plan cannot work."""
         self.mode.adopt(plan)
         self._collapse.adopt(plan, self.mode.shrunk)
         for other in self.dispatcher.listeners:
@@ -180,53 +128,119 @@ class Regularizer(PenaltyHook):
                     f"{other.penalty} already takes a proximal step on these weights, and two such steps do "
                     'not add up. Remove it, attach one sum of both, or use mode="gradient" for one of them.'
                 )
+        self.plan, self.run.given = plan, plan.given_strengths() or []
+        self.written = set(plan.weights()) if self.mode.assumption else set()
+        self._phases = self.mode.phases()._replace(end_step=self._end_step)
 
-    def begin_step(self, scaling: Scaling) -> bool:
-        if self.is_acting and self._policy.is_idle() and not is_capturing(self.plan.parameters[0]):
-            super().end_step(scaling)  # it only counts the step
-            return False
-        if not super().begin_step(scaling):
-            return False
+    def _refresh(self) -> None:
+        if (given := self.plan.given_strengths()) is None:
+            self._adopt(self.plan.renewed())
+        else:
+            self.run.given = given
+
+    def begin_step(self, scaling: Scaling) -> Phases | None:
+        if not self.is_acting:
+            return None
         if is_capturing(self.plan.parameters[0]) and not (
-            self._policy.is_constant and all(part.term.every == 1 for part in self.plan.parts)
+            self.policy.is_constant and all(part.term.every == 1 for part in self.plan.parts)
         ):
             raise RuntimeError(
                 "A CUDA graph would replay this step's λ and gradient forever. Leave out schedule= and "
                 "every=, or run optimizer.step() outside the graph."
             )
-        if self._reads_all and torch._C._current_graph_task_id() != -1:
+        if self.policy.is_idle():
+            return Phases(end_step=self.count_step)
+        self._refresh()
+        reads_all = self.policy.reads_whole_model or self.plan.reads_whole_model
+        if reads_all and torch._C._current_graph_task_id() != -1:
             raise RuntimeError(
                 "This optimizer steps inside backward, where other weights have moved already and other "
                 f"gradients are missing, and {self.describe()} reads the whole model. Use a penalty on each "
                 "weight alone with a fixed strength, or one optimizer that steps after backward."
             )
         self.mode.step = self.step
-        self._policy.before_step(scaling.gradient_scale)
-        self.plan.set_strengths(self.strengths())
-        return True
+        before_update = self.policy.before_step(scaling)
+        self.plan.set_strengths(self.policy.strengths())
+        if before_update is None:
+            return self._phases
+        return self._phases._replace(before_update=_in_turn(self._phases.before_update, before_update))
 
-    def add_value(self, loss: Scalar) -> Scalar:
-        sign = -1 if self.optimizer.param_groups[0].get("maximize") else 1
-        with self.unrounded():
-            for part, strength in zip(self.plan.parts, self.plan.strengths, strict=True):
-                if self.mode.through_gradient(part.term):
-                    loss = loss + sign * strength * omega(part)
-        return loss
-
-    def add_gradient(self, scaling: Scaling) -> None:
-        with self.unrounded():
-            self.mode.add_gradient(scaling)
-
-    def before_update(self, scaling: Scaling) -> None:
-        with self.unrounded():
-            self.mode.before_update(scaling)
-        self._policy.before_update()
-
-    def after_update(self, scaling: Scaling) -> None:
-        with self.unrounded(), self._run.around_update():
-            self.mode.after_update(scaling)
-
-    def end_step(self, scaling: Scaling) -> None:
-        super().end_step(scaling)
+    def _end_step(self, scaling: Scaling) -> None:
+        self.count_step(scaling)
         self._collapse.after_step()
-        self._policy.after_step(scaling.taken)
+        self.policy.after_step(scaling)
+
+    @property
+    def strength(self) -> float:
+        return self.penalty.strength * self.factor()
+
+    def strengths(self) -> list[float]:
+        """The λ in force for each term."""
+        self._refresh()
+        return self.policy.strengths()
+
+    def factor(self) -> float:
+        self._refresh()
+        return self.policy.factor()
+
+    def set_factor(self, value: float) -> None:
+        self.policy.set_factor(value)
+
+    def describe(self) -> str:
+        return f"{self.plan.kinds} ({self.mode.name}){self.policy.label}"
+
+    def metrics(self) -> dict[str, float]:
+        strengths = self.strengths()
+        return self.plan.metrics(strengths) | self.policy.metrics()
+
+    def report(self) -> list[str]:
+        terms = [
+            f"{name}: λ = {strength:.3g}." if strength else f"{name}: off."
+            for strength, name in zip(self.strengths(), self.plan.names, strict=True)
+        ]
+        decay = max(group.get("weight_decay") or 0 for group in self.optimizer.param_groups)
+        own = [f"This is on top of the optimizer's weight_decay of {float(decay):g}."] if decay else []
+        return [*super().report(), " ".join(terms + own), *self.policy.report()]
+
+    def remove(self) -> None:
+        if self in self.dispatcher.listeners:
+            _attached.discard(self)
+            if self.run.masks is not None:
+                self.dispatcher.remove(self.run.masks)
+            super().remove()
+            self.policy.finish()
+            self._collapse.finish()
+
+    def masks(self) -> dict[str, Tensor]:
+        return {} if self.run.masks is None else self.run.masks.masks()
+
+    def state_dict(self) -> State:
+        state = super().state_dict() | self.policy.handle_state() | self.extra_state
+        state |= {"estimates": self.plan.estimates_state(), "residuals": self.mode.residuals.state_dict()}
+        if self.run.masks is not None:
+            state["zeros"] = self.masks()
+        return state | ({"held": cached} if (cached := self.mode.cache.state_dict()) else {})
+
+    def _load(self, state: StoredState) -> None:
+        check_state("handle", state, FORMAT, ("factor", "controller", "residuals"))
+        self._refresh()
+        for name, residual in state["residuals"].items():
+            if name.removeprefix("#") in self.plan.named:
+                owner_of(name.removeprefix("#"), residual, self.plan.named)
+        masks = Masks(self)
+        masks.load_masks(state.get("zeros", {}))
+        cache = GradientCache.loaded(state.get("held", {}), self.plan)
+        self.policy.load_handle_state(state)
+        self.run.replace_masks(masks if "zeros" in state else None)
+        self.mode.cache = cache
+        self.mode.residuals.load_state_dict(state["residuals"])
+        self.plan.load_estimates(state["estimates"])
+
+
+def _in_turn(first: Phase | None, second: Phase) -> Phase:
+    def both(scaling: Scaling) -> None:
+        if first is not None:
+            first(scaling)
+        second(scaling)
+
+    return both

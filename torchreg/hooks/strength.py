@@ -1,79 +1,24 @@
-"""How a hook gets a λ for each term. Every kind of schedule is adapted to a `Steering`."""
+"""How a hook gets a λ for each term. Every kind of schedule becomes a `StrengthPolicy`."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from typing import Protocol
-
-from torch import Tensor
-from torch.distributed import ProcessGroup
-from torch.optim import Optimizer
+from collections.abc import Callable
 
 from .._core.checks import State, StoredState, check_number
-from .._core.model.wrappers import Resolved
-from .._core.tensors import Scalar
-from .._core.terms.term import Groups
-
-
-class Run(Protocol):
-    """What a hook shows its steering."""
-
-    runner: Resolved  # the model as it is called, which may be compiled
-    optimizer: Optimizer
-    is_decoupled: bool
-
-    @property
-    def step(self) -> int: ...
-
-    @property
-    def strength(self) -> float:
-        """The penalty's own."""
-
-    def makes_zeros(self) -> list[bool]:
-        """For each term, whether its proximal step does."""
-
-    @property
-    def replicas(self) -> ProcessGroup | None:
-        """The ranks that have a copy of the model, where a wrapper says so."""
-
-    def given_strengths(self) -> dict[str, float]:
-        """By the term's name, its λ before any schedule."""
-
-    def omega(self) -> float: ...
-
-    def sparsity(self) -> float: ...
-
-    def penalised(self) -> list[Tensor]:
-        """Every parameter that some term can move."""
-
-    def omega_gradients(self, term: int) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """Some parameters at a time, with a term's ∇Ω for them. It leaves the run as it would have been."""
-
-    def aim_at(self, fraction: float) -> None:
-        """Prepares for a λ that rises until that share is zero. Raises if it is out of reach."""
-
-    def groups(self) -> list[Groups]:
-        """All that the proximal step can set to zero."""
-
-    def shrunk(self) -> list[Tensor]:
-        """The parameters that get a proximal step."""
-
-    def wrap_proximal_step(self, wrapper: Callable[[], AbstractContextManager[None]]) -> None: ...
-
-    def start_masks(self, masks: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """Zeroes the flagged entries of each weight, and keeps them zero."""
-
-    @property
-    def has_masks(self) -> bool: ...
+from .._core.optimizers.dispatch import Phase, Scaling
+from .run import Run
 
 
 class StrengthPolicy:
-    """It reads the run and gives a λ for each term. This one has no schedule, so the user sets its factor."""
+    """This one has no schedule, so the user sets its factor."""
 
     is_constant = True
+    reads_whole_model = False
     label = ""  # part of the hook's description
+    collapse_advice = "Lower the strength, or let schedule=torchreg.schedules.Auto(...) find it."
+    run: Run
+    _factor = 1.0
 
-    def __init__(self, run: Run) -> None:
-        self.run, self._factor = run, 1.0
+    def bind(self, run: Run) -> None:
+        self.run = run
 
     def factor(self) -> float:
         return self._factor
@@ -85,20 +30,17 @@ class StrengthPolicy:
 
     def strengths(self) -> list[float]:
         factor = self.factor()
-        return [factor * strength for strength in self.run.given_strengths().values()]
+        return [factor * strength for strength in self.run.given]
 
     def is_idle(self) -> bool:
         """Whether this step needs nothing of the hook: no penalty, and no look at the run."""
         return False
 
-    def before_step(self, gradient_scale: Scalar) -> None:
-        """The data's gradients are ready, and no penalty has acted on them."""
+    def before_step(self, scaling: Scaling) -> Phase | None:
+        """The data's gradients are ready. It may return what to run just before the optimizer's update."""
+        return None
 
-    def before_update(self) -> None:
-        """Only the optimizer's update, and any proximal step, are still to come."""
-
-    def after_step(self, taken: Scalar) -> None:
-        """`taken` is 0 if the optimizer has skipped the step."""
+    def after_step(self, scaling: Scaling) -> None: ...
 
     def finish(self) -> None: ...
 
@@ -108,19 +50,20 @@ class StrengthPolicy:
     def report(self) -> list[str]:
         return []
 
-    def state_dict(self) -> State:
+    def handle_state(self) -> State:
+        """Its share of the handle's state."""
         return {"factor": self._factor, "controller": None}
 
-    def load_state_dict(self, state: StoredState) -> None:
+    def load_handle_state(self, state: StoredState) -> None:
         self._factor = check_number("The state's factor", state["factor"])
 
 
 class ByStep(StrengthPolicy):
     is_constant = False
 
-    def __init__(self, run: Run, schedule: Callable[[int], float]) -> None:
-        super().__init__(run)
+    def __init__(self, schedule: Callable[[int], float]) -> None:
         self._schedule = schedule
 
     def factor(self) -> float:
-        return check_number(f"The schedule's factor at step {self.run.step}", self._schedule(self.run.step))
+        step = self.run.hook.step
+        return check_number(f"The schedule's factor at step {step}", self._schedule(step))

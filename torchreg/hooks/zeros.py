@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from .._core.checks import State, StoredState, check_state
 from .._core.model.wrappers import Model, parameters_by_name, reshard
-from .._core.optimizers.dispatch import Scaling
+from .._core.optimizers.dispatch import Phases, Scaling
 from .._core.stored import FORMAT, owner_of
 from .._core.tensors import gather, local, shard_like, share_of_zeros
 from .handle import Handle
@@ -37,14 +37,14 @@ def keep_zeros(model: Model, optimizer: Optimizer) -> Handle:
     >>> w.data
     tensor([0.0000, 0.5000])
     """
-    return Handle(_KeepZeros(model, optimizer))
+    return Handle(KeepZeros(model, optimizer))
 
 
-class Masks(Hook):
+class Masks:
     """Clears the masked entries of the gradients before each step, and of the weights after it."""
 
-    def __init__(self, model: Model, optimizer: Optimizer) -> None:
-        super().__init__(model, optimizer)
+    def __init__(self, owner: Hook) -> None:
+        self.model, self._owner = owner.model, owner
         self._masks: dict[str, tuple[Tensor, Tensor]] = {}  # by name, a weight and its mask
 
     def add(self, masks: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -65,16 +65,19 @@ class Masks(Hook):
                 self._masks[name] = weight, (mask := mask.to(tensor.device))
                 local(tensor).masked_fill_(shard_like(mask, tensor), 0)
 
-    def add_gradient(self, scaling: Scaling) -> None:
-        self._clear(lambda weight: weight.grad)
+    def begin_step(self, scaling: Scaling) -> Phases | None:
+        if not self._owner.is_acting:
+            return None
+        return Phases(add_gradient=lambda _: self._clear(lambda weight: weight.grad), project=self.project)
 
-    def project(self) -> None:
+    def project(self, scaling: Scaling | None = None) -> None:
         self._clear(lambda weight: weight)
 
 
-class _KeepZeros(Masks):
+class KeepZeros(Hook):
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
         super().__init__(model, optimizer)
+        self._masks = Masks(self)
         self._stepped: set[int] = set()
         self._weights: dict[str, Tensor] = {}
         self._mask_newcomers()
@@ -92,11 +95,14 @@ class _KeepZeros(Masks):
         reshard(self.model)
         self._weights = {name: p for name, p in parameters_by_name(self.model).items() if id(p) in stepped}
         new = [
-            p for name, p in self._weights.items() if id(p) not in self._stepped and name not in self._masks
+            p for name, p in self._weights.items() if id(p) not in self._stepped and name not in self.masks()
         ]
         masks = ((p, gather(p.detach()) == 0) for p in new)
-        self.add((p, mask) for p, mask in masks if not mask.all())
+        self._masks.add((p, mask) for p, mask in masks if not mask.all())
         self._stepped = stepped
+
+    def masks(self) -> dict[str, Tensor]:
+        return self._masks.masks()
 
     def describe(self) -> str:
         return "keep_zeros"
@@ -111,8 +117,9 @@ class _KeepZeros(Masks):
     def _load(self, state: StoredState) -> None:
         check_state("handle", state, FORMAT, ("zeros",))
         self._mask_newcomers()
-        self.load_masks(state["zeros"])
+        self._masks.load_masks(state["zeros"])
 
-    def begin_step(self, scaling: Scaling) -> bool:
+    def begin_step(self, scaling: Scaling) -> Phases | None:
         self._mask_newcomers()
-        return self.is_acting
+        phases = self._masks.begin_step(scaling)
+        return phases and phases._replace(end_step=self.count_step)

@@ -5,9 +5,10 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._callbacks import FORMAT, Constraining, Core, Regularizing
+from .._callbacks import Constraining, Core, Regularizing
 from .._core.checks import State, check_state
 from .._core.model.wrappers import refuse_sharding
+from .._core.stored import CALLBACK_FORMAT
 from . import _features
 from ._host import LightningHost
 
@@ -82,10 +83,10 @@ class _Adapter(Core, Callback):
                 pl_module.log_dict(self._metrics(index), on_step=True, on_epoch=False, batch_size=1)
 
     def state_dict(self) -> State:
-        return {"format": FORMAT, "handles": self._states()}
+        return {"format": CALLBACK_FORMAT, "handles": self._states()}
 
     def load_state_dict(self, state_dict: State) -> None:
-        check_state("callback", state_dict, FORMAT, ("handles",))
+        check_state("callback", state_dict, CALLBACK_FORMAT, ("handles",))
         self._remove_all()
         self._optimizers, self._saved, self._was_loaded = [], state_dict["handles"], True
 

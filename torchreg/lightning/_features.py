@@ -10,7 +10,6 @@ from torch import Tensor
 from .._core.model.wrappers import parameters_by_name
 from ..auto.default_penalties import TrainerHints
 from ..hooks.hook import Hook
-from ..hooks.penalty_hook import PenaltyHook
 from ..hooks.regularizer import Regularizer
 
 _AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")
@@ -45,12 +44,7 @@ def check(trainer: Trainer, hooks: Iterable[Hook]) -> None:
         for layer, name in vars(pruning)["_parameters_to_prune"]
     }
     for hook in hooks:
-        if (
-            pruned
-            and hook.writes_weights
-            and isinstance(hook, PenaltyHook)
-            and pruned & set(hook.plan.weights())
-        ):
+        if pruned & hook.written:
             raise ValueError(
                 f"{hook.describe()} writes to weights that ModelPruning is going to compute from a mask. "
                 'Use Regularize with mode="gradient", or exclude those weights.'

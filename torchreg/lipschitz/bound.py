@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from .._core.checks import check_shape
 from .._core.linalg.bounds import convolution_norm, matrix_norm
@@ -13,7 +12,7 @@ from .._core.linalg.chains import certain_chain
 from .._core.linalg.convolution import Convolution
 from .._core.model.running import runnable
 from .._core.model.shared_copy import shared_weight_copy
-from .._core.tensors import unrounded
+from .._core.tensors import exact_arithmetic
 from .capture import EXPORTING, Captured, capture
 from .flow import PairNorms
 from .lower import secant
@@ -75,12 +74,14 @@ def lipschitz_bound(model: nn.Module, input_shape: Sequence[int]) -> float:
 @contextmanager
 def certainly(module: nn.Module, input_shape: tuple[int, ...]) -> Iterator[tuple[Captured, PairNorms, float]]:
     """For a walk that gives certain bounds. They are multiplied by the margin, so no slope rounds above."""
+    from tqdm import tqdm
+
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if not _is_usable(tensor):
             raise ValueError(f"{name!r} is complex, NaN or infinite. A bound needs real, finite weights.")
     with EXPORTING:
         captured = capture(module, input_shape)
-        with torch.inference_mode(False), torch.no_grad(), unrounded(captured.example.device):
+        with torch.inference_mode(False), torch.no_grad(), exact_arithmetic(captured.example.device):
             layers = checked_layers(captured, module)  # a refusal should not wait for the norms
             with tqdm(
                 desc="lipschitz_bound", total=layers, unit="layer", delay=_PATIENCE, leave=False

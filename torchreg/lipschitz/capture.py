@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,14 +15,16 @@ from .._core.model.shared_copy import shared_weight_copy
 from .user_rules import user_rule
 
 
-@torch.library.custom_op("torchreg::ruled_module", mutates_args=())
-def _ruled_module(x: Tensor, path: str, shape: Sequence[int]) -> Tensor:
-    raise RuntimeError("This operator only marks a place in a captured graph.")
+@cache
+def _ruled_module() -> Callable[..., Tensor]:
+    """The operator that marks a ruled module in a graph. Defining it imports the compiler, so that waits."""
 
+    @torch.library.custom_op("torchreg::ruled_module", mutates_args=())
+    def marker(x: Tensor, path: str, shape: Sequence[int]) -> Tensor:
+        raise RuntimeError("This operator only marks a place in a captured graph.")
 
-@_ruled_module.register_fake
-def _(x: Tensor, path: str, shape: Sequence[int]) -> Tensor:
-    return x.new_empty(shape)
+    marker.register_fake(lambda x, path, shape: x.new_empty(shape))
+    return marker
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ def _mark_ruled_modules(model: nn.Module, input_shape: tuple[int, ...]) -> dict[
     ruled = {path: module for path, module in model.named_modules() if user_rule(module)}
     shapes: dict[tuple[str, torch.Size], torch.Size] = {}
     aliasing: dict[str, bool] = {}
+    marker = _ruled_module()
 
     def record(path: str, forward: Callable[..., Any], x: Tensor, *rest: Any, **options: Any) -> Tensor:
         before, version = x.shape, x._version
@@ -84,7 +87,7 @@ def _mark_ruled_modules(model: nn.Module, input_shape: tuple[int, ...]) -> dict[
         return output
 
     def mark(path: str, x: Tensor, *rest: Any, **options: Any) -> Tensor:
-        return torch.ops.torchreg.ruled_module(x, path, shapes[path, x.shape])
+        return marker(x, path, shapes[path, x.shape])
 
     for path, module in ruled.items():
         module.forward = partial(record, path, module.forward)

@@ -7,15 +7,18 @@ from torch import Tensor, nn
 
 from .._core.linalg.bounds import is_written_out, padding_gain
 from .._core.linalg.convolution import Convolution
+from .._core.model.fingerprint import Fingerprint
+from .._core.model.running import run_example
 from .._core.tensors import Scalar
 from .capture import Captured, capture
-from .staleness import structure
+from .user_rules import user_rule
 
 
 def captured_once(cache: dict[str, Any], module: nn.Module, input_shape: tuple[int, ...]) -> Captured:
-    signature = input_shape, structure(module)
-    if cache.get("signature") != signature:
+    signature = input_shape, list(map(user_rule, module.modules()))
+    if cache.get("signature") != signature or not cache["fingerprint"].matches(module):
         cache.update(captured=capture(module, input_shape), signature=signature)
+        cache["fingerprint"] = Fingerprint(module, lambda copy: run_example(copy, input_shape))
     return cache["captured"]
 
 

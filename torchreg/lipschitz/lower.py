@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from .._core.linalg.operators import fixed_block
 from .._core.linalg.singular import singular_values
-from .._core.tensors import unrounded, upcast
+from .._core.tensors import exact_arithmetic, upcast
 from .jacobian import checked, jacobian_rows, outputs_at
 
 _BATCH = 32
@@ -22,7 +22,7 @@ _NAME = "lipschitz_lower_bound"
 @torch.no_grad()
 def secant(stand_in: nn.Module, first: Tensor, second: Tensor) -> float:
     """The slope between two inputs by forward passes, less what rounding may have added."""
-    with unrounded(first.device):
+    with exact_arithmetic(first.device):
         ends = [tree_leaves(stand_in(x.clone())) for x in (first, second)]
     pairs = [(a, b) for a, b in zip(*ends, strict=True) if isinstance(a, Tensor) and a.is_floating_point()]
     rise = math.hypot(*((a.double() - b.double()).norm().item() for a, b in pairs))
@@ -67,7 +67,7 @@ def lipschitz_lower_bound(model: nn.Module, inputs: Tensor) -> float:
 
 def _steepest(stand_in: nn.Module, batch: Tensor) -> tuple[float, Tensor, Tensor]:
     """The largest norm of a Jacobian, its input and its direction."""
-    with unrounded(batch.device), outputs_at(stand_in, batch, _NAME) as (x, y):
+    with exact_arithmetic(batch.device), outputs_at(stand_in, batch, _NAME) as (x, y):
         if y.shape[1] <= _EXACT_OUTPUTS and y.shape[1] * x.numel() <= _JACOBIAN_ENTRIES:
             jacobians = upcast(torch.stack(list(jacobian_rows(x, y)), dim=1))
             slope, best = singular_values(jacobians)[:, 0].max(0)

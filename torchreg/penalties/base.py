@@ -17,6 +17,7 @@ from .._core.model.selection import Catalogue, Patterns, Selector, as_patterns
 from .._core.model.sites import Site, Sites, Weight
 from .._core.model.slots import Slot
 from .._core.model.wrappers import Model, Resolved, as_model
+from .._core.stored import Unpickled
 from .._core.tensors import Scalar, add_up
 from .._core.terms.compiled import CompiledFormula
 from .._core.terms.formula import Formula
@@ -27,7 +28,7 @@ from .._core.terms.zeroed import found_groups
 
 
 class Use(NamedTuple):
-    """What a penalty is lowered for. Without `estimation`, it is a call of the penalty itself."""
+    """What a penalty is built into a term for. Without `estimation`, it is a call of the penalty itself."""
 
     model: Resolved
     estimation: "Callable[[Penalty], Estimation] | None" = None
@@ -47,7 +48,7 @@ def rewrites(penalty: "Penalty", method: str, since: str) -> bool:
     return _depth(penalty, method) < _depth(penalty, since)
 
 
-class Penalty(nn.Module):
+class Penalty(Unpickled, nn.Module):
     """strength × Ω(model). For an Ω of the whole network, subclass this and write `omega`.
 
     Args:
@@ -294,15 +295,23 @@ class Sum(Penalty):
         )
 
     def _inner(self) -> list[tuple[float, Penalty]]:
-        return [
-            summand for part in self.penalties if isinstance(part, Penalty) for summand in part._summands()
-        ]
+        parts = self._modules["penalties"]._modules.values()  # type: ignore[union-attr]
+        return [summand for part in parts if isinstance(part, Penalty) for summand in part._summands()]
 
     def _summands(self) -> list[tuple[float, Penalty]]:
         if type(self).omega is not Sum.omega or type(self).forward is not Penalty.forward:
             return super()._summands()
-        return [(self.strength * factor, part) for factor, part in self._inner()]
+        return [(self._strength * factor, part) for factor, part in self._inner()]
 
     def _check(self, model: Resolved) -> None:
         for _, part in self._inner():
             part._check(model)
+
+
+def check_penalty(penalty: object) -> None:
+    if not isinstance(penalty, Penalty):
+        hint = " A penalty that needs data can only be a term of the loss." * isinstance(penalty, nn.Module)
+        raise TypeError(
+            "The first argument must be a Penalty such as torchreg.L2(1e-4), not a "
+            f"{type(penalty).__name__}.{hint}"
+        )

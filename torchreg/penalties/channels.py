@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_choice, check_count
+from .._core.model.fingerprint import Fingerprint
 from .._core.model.running import runnable
 from .._core.model.selection import Catalogue, Patterns
 from .._core.model.wrappers import Model, Resolved, parameters_by_name
 from .._core.tensors import eagerly
 from .._core.terms.memory import Memory
 from .._core.terms.term import JointProx, Term
-from ..lipschitz.staleness import structure
 from ..pruning.channel_norms import ChannelNorms, Pricing
 from ..pruning.examples import Example, check_inputs
 from ..pruning.groups import ChannelGroups, channel_groups
@@ -51,8 +51,6 @@ class ChannelLasso(Penalty):
     3.0
     """
 
-    example_inputs, multiple = None, 1
-
     def __init__(
         self,
         strength: float = 1.0,
@@ -78,14 +76,14 @@ class ChannelLasso(Penalty):
         module = runnable(model, "ChannelLasso")
         cache, parameters = self._traces.of(module), parameters_by_name(module)
         trainable = [p.requires_grad for p in parameters.values()]
-        signature = self.input_shape, self.count, self.multiple, structure(module), trainable
-        if cache.get("signature") != signature:
+        signature = self.input_shape, self.count, self.multiple, trainable
+        if cache.get("signature") != signature or not cache["fingerprint"].matches(module):
             slots = self._slots(module, Catalogue(module))
             selected = [p for slot in slots if slot.trainable for p in slot.parameters.values()]
             with torch.inference_mode(False), torch.no_grad():
-                groups = channel_groups(
-                    module, Example.of(module, self.input_shape, self.example_inputs), selected
-                )
+                example = Example.of(module, self.input_shape, self.example_inputs)
+                groups = channel_groups(module, example, selected)
+                cache["fingerprint"] = Fingerprint(module, example.outputs)
                 if not groups.number:
                     raise ValueError(f"{_NO_CHANNELS} {_obstacles(groups)}".strip())
                 cache.update(

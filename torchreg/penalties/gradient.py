@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from .._core.checks import check_choice, check_number
 from .._core.model.running import forked_generators
+from .._core.stored import Unpickled
 from .._core.tensors import eagerly, upcast
 from ..lipschitz.jacobian import checked, jacobian_rows, outputs_at
 
 _NAME = "GradientPenalty"
 
 
-class GradientPenalty(nn.Module):
+class GradientPenalty(Unpickled, nn.Module):
     """λ·mean ‖∂f/∂x‖²_F over a batch, or λ·mean (‖∂f/∂x‖_F − target)². Call it as `penalty(model, inputs)`.
 
     Further arguments of the call go to the model, as for a conditional critic. Nothing in the model changes.
@@ -35,8 +36,6 @@ class GradientPenalty(nn.Module):
     >>> GradientPenalty(target=1.0)(layer, torch.zeros(8, 2)).item()
     16.0
     """
-
-    outputs, _keeps_the_mode = "each", False  # for one that release 0.1 pickled
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, groupby, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,12 @@ from .._core.checks import check_choice, check_count
 from .._core.linalg.groups import group_norms, shrink_groups, shrink_groups_unevenly
 from .._core.model.layouts import DENSE
 from .._core.model.selection import Patterns
-from .._core.model.sites import Site
+from .._core.model.sites import Site, Sites
 from .._core.model.stock import check_layer
 from .._core.model.wrappers import Resolved
-from .._core.tensors import Scalar, add_up, upcast
+from .._core.step_size import StepSize
+from .._core.tensors import Scalar, add_up, is_sharded, local, upcast
 from .._core.terms.balls import groups_together, row_by_row, site_by_site
-from .._core.terms.groups import grouped
 from .._core.terms.term import Groups, Norm, Project, Term
 from .._core.terms.zeroed import as_rows, units
 from .base import Use, WeightPenalty
@@ -39,8 +40,6 @@ class GroupLasso(WeightPenalty):
     tensor(5.)
     """
 
-    groups: list[list[int]] | None = None
-
     def __init__(
         self,
         strength: float = 1.0,
@@ -56,8 +55,7 @@ class GroupLasso(WeightPenalty):
         super().__init__(strength, include=include, exclude=exclude, biases=biases, norms=norms)
         self._stack(stacked)
         self.by = check_choice("by", by, ("output", "input"))
-        if groups is not None:
-            self.groups = _checked_groups(groups, by)
+        self.groups = None if groups is None else _checked_groups(groups, by)
 
     def _bundles(self, count: int) -> list[Tensor]:
         """For each size of group, the rows of each such group."""
@@ -132,7 +130,7 @@ class GroupLasso(WeightPenalty):
         }
         if self.by == "input":
             projections["input"] = projections["unit"]
-        term = plain if use.compile else grouped(plain, self.by)
+        term = plain if use.compile else _grouped(plain, self.by)
         return term._replace(projections=projections, norm=Norm(1, _omegas, self.by))
 
     def _check(self, model: Resolved) -> None:
@@ -181,3 +179,66 @@ def _omegas(groups: Tensor) -> Tensor:
 def _project_groups(groups: Tensor, bound: float) -> Tensor:
     omega = _omegas(groups)
     return groups * torch.where(omega > bound, bound / omega, 1)
+
+
+def _grouped(plain: Term, by: str) -> Term:
+    """The plain term serves what has no single axis of groups, and step sizes per weight."""
+    plain_gradient, plain_prox = plain.add_gradient, plain.prox
+    assert plain_gradient is not None and plain_prox is not None
+
+    def add_gradient(sites: Sites, targets: Sequence[Tensor], scale: Scalar) -> None:
+        for site, target, along in zip(sites, targets, _units(sites, by), strict=True):
+            if along is None:
+                plain_gradient([site], [target], scale)
+                continue
+            slopes = (
+                along.norms(site.tensor).reciprocal_().nan_to_num_(math.nan, 0.0)
+            )  # a zero group has none
+            if isinstance(scale, Tensor):
+                target.addcmul_(site.tensor, slopes.mul_(scale), value=along.cost)
+            else:
+                target.addcmul_(site.tensor, slopes, value=along.cost * scale)
+
+    def shrink(sites: Sites, size: StepSize) -> None:
+        one = local(sites[0].tensor).new_ones(())
+        for index, (site, along) in enumerate(zip(sites, _units(sites, by), strict=True)):
+            if size.accumulators or along is None:
+                plain_prox.shrink([site], size.of(slice(index, index + 1)))
+            else:
+                site.tensor.mul_(_shares_left(along.norms(site.tensor), along.cost * size.rate, one))
+
+    return plain._replace(add_gradient=add_gradient, prox=plain_prox._replace(shrink=shrink))
+
+
+class _Units(NamedTuple):
+    """A weight's groups, where they lie along one axis."""
+
+    within: list[int]  # the other axes
+    cost: float  # λ·√(group size)
+
+    def norms(self, tensor: Tensor) -> Tensor:
+        """Shaped to broadcast over the weight."""
+        return torch.linalg.vector_norm(tensor, dim=self.within, keepdim=True)
+
+
+def _units(sites: Sites, by: str) -> list[_Units | None]:
+    """For all sites at once, since each kernel drives Python out of the cache."""
+    return [_units_of(site, by) for site in sites]
+
+
+def _units_of(site: Site, by: str) -> _Units | None:
+    tensor, layout = site.tensor, site.layout
+    axis = 0 if layout.along_first_axis(by) else 1
+    is_plain = tensor.dtype in (torch.float32, torch.float64) and tensor.ndim > 1 and not is_sharded(tensor)
+    if not is_plain or tensor.numel() == 0 or (axis == 1 and layout.groups > 1):
+        return None
+    check_layer(site, "GroupLasso")
+    others = [each for each in range(tensor.ndim) if each != axis]
+    return _Units(others, site.strength * math.sqrt(tensor.numel() / tensor.shape[axis]))
+
+
+def _shares_left(norms: Tensor, threshold: Scalar, one: Tensor) -> Tensor:
+    """max(0, 1 − threshold/norm), where 0/0 has to be kept out."""
+    if isinstance(threshold, Tensor) or threshold < torch.finfo(torch.float32).tiny:
+        return norms.sub(threshold).clamp_min_(0).div_(norms).nan_to_num_(0.0)
+    return torch.addcdiv(one, one, norms, value=-threshold).relu_()

@@ -47,8 +47,6 @@ class Lipschitz(Penalty):
     1.0
     """
 
-    every = 1
-
     def __init__(
         self,
         strength: float = 1.0,

@@ -1,15 +1,26 @@
 """L2 towards a starting point, for fine-tuning."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from .._core.kernels.batching import pieces
 from .._core.model.selection import Patterns
-from .._core.model.sites import Site
+from .._core.model.sites import Site, Sites, equally_strong
 from .._core.model.wrappers import Resolved, plain_name
-from .._core.tensors import Scalar, gather, shard_like, squared, under_transform, upcast
-from .._core.terms.anchored import anchored
+from .._core.tensors import (
+    Scalar,
+    add_all_scaled_,
+    gather,
+    is_half,
+    local,
+    shard_like,
+    squared,
+    under_transform,
+    upcast,
+)
 from .._core.terms.term import Term
 from .base import Use, WeightPenalty
 
@@ -34,7 +45,6 @@ class L2SP(WeightPenalty):
     smooth = True
     _elementwise = True
     _makes_zeros = False
-    _importance: dict[str, Tensor] | None = None
 
     def __init__(
         self,
@@ -49,6 +59,7 @@ class L2SP(WeightPenalty):
     ) -> None:
         super().__init__(strength, include=include, exclude=exclude, biases=biases, norms=norms)
         self._reference = _copied("reference", reference, "model.state_dict()")
+        self._importance = None
         if importance is not None:
             self._importance = _copied("importance", importance, "the result of torchreg.fisher")
             for name, tensor in self._importance.items():
@@ -74,7 +85,23 @@ class L2SP(WeightPenalty):
         )
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
-        return plain if use.compile else anchored(plain, self._constants)
+        return plain if use.compile else plain._replace(add_gradient=partial(self._add_gradient, plain))
+
+    def _add_gradient(self, plain: Term, sites: Sites, targets: Sequence[Tensor], scale: Scalar) -> None:
+        """It subtracts first. Two scaled adds would leave rounding at w = w₀, which Adam amplifies."""
+        weights = [local(site.tensor) for site in sites]
+        starts, importances = zip(*map(self._constants, sites, weights), strict=True)
+        if is_half(weights[0]) or any(start.dtype != weights[0].dtype for start in starts):
+            assert plain.add_gradient is not None
+            plain.add_gradient(sites, targets, scale)
+            return
+        for strength, run in equally_strong(sites):
+            lists = [weights[run], starts[run], list(map(local, targets[run]))]
+            for own, start, target, *factor in pieces(*lists, *[importances[run]] * bool(self._importance)):
+                offsets = torch._foreach_sub(own, start)
+                if factor:
+                    torch._foreach_mul_(offsets, *factor)
+                add_all_scaled_(target, list(offsets), 2 * strength * scale)
 
     def _check(self, model: Resolved) -> None:
         for weight in self.select(model):

@@ -1,16 +1,19 @@
 """L1, L2 and their mixture."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
 from torch import Tensor
 
 from .._core.checks import check_count, check_number
+from .._core.kernels import elementwise
 from .._core.linalg.balls import ball_threshold, excess, rescaling, soft_threshold
 from .._core.model.selection import Patterns
+from .._core.model.sites import Sites, equally_strong, tensors_of
+from .._core.step_size import StepSize
 from .._core.tensors import Scalar, squared, upcast
 from .._core.terms.balls import l1_together, l2_together, row_by_row
-from .._core.terms.shrinkage import shrinkage
 from .._core.terms.term import Norm, Project, Term
 from .base import Use, WeightPenalty
 
@@ -62,7 +65,7 @@ class L1(WeightPenalty):
             "unit": row_by_row(_project_l1_rows),
             "input": row_by_row(_project_l1_rows, "input"),
         }
-        term = shrinkage(plain, lambda: (1.0, 0.0), use.compile)
+        term = _elementwise_term(plain, lambda: (1.0, 0.0), use.compile)
         return term._replace(
             projections=projections, norm=Norm(1, lambda rows: rows.abs().sum(1, keepdim=True)), key="L1"
         )
@@ -115,7 +118,7 @@ class L2(WeightPenalty):
         return cls(strength, include=include, exclude=exclude, biases=biases, norms=norms)
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
-        term = shrinkage(plain, lambda: (0.0, 1.0), use.compile)
+        term = _elementwise_term(plain, lambda: (0.0, 1.0), use.compile)
         together = partial(l2_together, term.value)
         projections: dict[str, Project] = {
             "model": together,
@@ -166,7 +169,37 @@ class ElasticNet(WeightPenalty):
         return soft_threshold(weight, self.l1_ratio * step) / (1 + 2 * (1 - self.l1_ratio) * step)
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
-        return shrinkage(plain, lambda: (self.l1_ratio, 1 - self.l1_ratio), use.compile)
+        return _elementwise_term(plain, lambda: (self.l1_ratio, 1 - self.l1_ratio), use.compile)
 
     def _options(self) -> dict[str, object]:
         return {"l1_ratio": self.l1_ratio}
+
+
+def _elementwise_term(plain: Term, mixture: Callable[[], tuple[float, float]], compile: bool) -> Term:
+    """The kernels serve real tensors and the built-in step sizes, and the plain term the rest."""
+    if compile and mixture()[0]:  # L2 alone is one kernel already
+        return plain
+    plain_gradient, plain_prox = plain.add_gradient, plain.prox
+    assert plain_gradient is not None and plain_prox is not None
+
+    def value(sites: Sites) -> Tensor:
+        tensors = tensors_of(sites)
+        if not elementwise.can_sum(tensors):
+            return plain.value(sites)
+        return elementwise.total(tensors, [site.strength for site in sites], *mixture())
+
+    def add_gradient(sites: Sites, targets: Sequence[Tensor], scale: Scalar) -> None:
+        if sites[0].tensor.is_complex():
+            plain_gradient(sites, targets, scale)
+            return
+        for strength, run in equally_strong(sites):
+            elementwise.add_gradient(tensors_of(sites[run]), targets[run], strength * scale, *mixture())
+
+    def shrink(sites: Sites, size: StepSize) -> None:
+        if sites[0].tensor.is_complex() or (size.accumulators and size.limit is None):
+            plain_prox.shrink(sites, size)
+            return
+        for strength, run in equally_strong(sites):
+            elementwise.shrink(tensors_of(sites[run]), size.of(run).times(strength), *mixture())
+
+    return plain._replace(value=value, add_gradient=add_gradient, prox=plain_prox._replace(shrink=shrink))

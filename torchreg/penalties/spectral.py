@@ -43,8 +43,6 @@ class SpectralNorm(WeightPenalty):
     3.0
     """
 
-    every = 1
-
     def __init__(
         self,
         strength: float = 1.0,

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._core.checks import check_shape
 from .._core.model.running import example_input, own_randomness, run_example
 from .._core.model.shared_copy import shared_weight_copy
-from .._core.tensors import unrounded
+from .._core.tensors import exact_arithmetic
 
 _EXAMPLES = 2
 
@@ -67,7 +67,7 @@ class Example(NamedTuple):
     def outputs(self, model: nn.Module) -> list[Tensor]:
         args, kwargs = self.fresh()
         device = example_input(model, ()).device
-        with torch.no_grad(), own_randomness(0, device), unrounded(device):
+        with torch.no_grad(), own_randomness(0, device), exact_arithmetic(device):
             return list(tensors_in(model(*args, **kwargs)))
 
     def variations(self) -> Iterator[Self]:

@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from .._core.terms.term import Groups
-from ..hooks.strength import Run
+from ..hooks.run import Run
 
 
 @contextmanager
 def landing(run: Run, fraction: float) -> Iterator[None]:
     """If a proximal step reaches the fraction, this takes it back and masks just enough groups."""
-    if run.has_masks:
+    if run.masks is not None:
         yield
         return
-    before, weights = run.groups(), [(p, p.detach().clone()) for p in run.shrunk()]
+    before = run.mode.groups()
+    weights = [(p, p.detach().clone()) for p in run.mode.plan.parameters if id(p) in run.mode.shrunk]
     yield
-    is_zero = joined([groups.magnitudes == 0 for groups in run.groups()])
+    is_zero = joined([groups.magnitudes == 0 for groups in run.mode.groups()])
     if (
         _count(before, is_zero)
         >= fraction * _total(before) - min(groups.tally.least for groups in before) / 2

@@ -7,9 +7,12 @@ from functools import partial
 from torch import Tensor
 
 from .._core.checks import State, StoredState, check_count, check_number
-from .._core.tensors import Scalar, outside_autograd
+from .._core.optimizers.dispatch import Scaling
+from .._core.stored import Unpickled
+from .._core.tensors import outside_autograd
 from ..hooks.controller import ByController, Context
-from ..hooks.strength import Run, StrengthPolicy
+from ..hooks.run import Run
+from ..hooks.strength import StrengthPolicy
 from .feedback import Feedback
 from .landing import hold, joined, landing
 
@@ -17,7 +20,7 @@ _SLOW_RATE = 3e-4  # below it, an adaptive optimizer's proximal step needs thous
 _ROUNDS, _WARM_UP = 20, 5  # `steps` is cut into rounds, and the first few remove nothing
 
 
-class TargetSparsity(Feedback):
+class TargetSparsity(Unpickled, Feedback):
     """Steers a proximal penalty until `fraction` of the selected weights are exactly zero.
 
     λ starts near 0 whatever the penalty's strength, because a strong start can zero the whole network.
@@ -39,8 +42,6 @@ class TargetSparsity(Feedback):
     _SMOOTHING = 0.3
     _FIRST_STRENGTH = 1e-7
     _FIRST_FELT, _SLOW_GAIN = 1e-4, 0.01
-    hold = False
-    steps: int | None = None
 
     def __init__(self, fraction: float, *, hold: bool = False, steps: int | None = None) -> None:
         self.hold, self.steps = (
@@ -58,16 +59,27 @@ class TargetSparsity(Feedback):
                 'Use mode="proximal" with a penalty such as L1 or GroupLasso.'
             )
         if context._run is not None:
-            context._run.aim_at(self.fraction)
+            self._check_reach(context._run)
+            context._run.mode.keeps_scale = True
             if self.hold and self.steps is None:
-                context._run.wrap_proximal_step(partial(landing, context._run, self.fraction))
+                context._run.mode.around_prox = partial(landing, context._run, self.fraction)
         elif self.hold:
             raise TypeError("Pass TargetSparsity(hold=True) itself as the schedule of torchreg.attach.")
         return super().start(context) * self._FIRST_STRENGTH / context.strength
 
+    def _check_reach(self, run: Run) -> None:
+        with outside_autograd():
+            tallies = [groups.tally for groups in run.mode.groups()]
+        most = sum(tally.most for tally in tallies) / (sum(tally.total for tally in tallies) or 1)
+        if tallies and self.fraction > most + 1e-9:
+            raise ValueError(
+                f"TargetSparsity asks for {self.fraction:.1%}, but at most {most:.1%} can go: each layer "
+                "keeps a channel or its n of m weights, and some channels cannot be removed. Ask for less."
+            )
+
     def _rise(self, context: Context) -> float:
         """Weights answer λ late, so a fast rise would zero what has not been learnt yet."""
-        if context._run is not None and context._run.has_masks:
+        if context._run is not None and context._run.masks is not None:
             return 0.0
         is_idle = self._log_factor < math.log(self._FIRST_FELT / self._FIRST_STRENGTH)
         self._log_factor = min(
@@ -83,10 +95,10 @@ class TargetSparsity(Feedback):
         density = max(1 - context.sparsity(), (1 - self.fraction) / 10)
         return self._steer(math.log(density / (1 - self.fraction))) * self._FIRST_STRENGTH / context.strength
 
-    def _policy(self, run: Run) -> StrengthPolicy:
+    def _policy(self) -> StrengthPolicy:
         if self.steps is not None:
-            return _InRounds(run, self)
-        return _Holding(run, self) if self.hold else super()._policy(run)
+            return _InRounds(self)
+        return _Holding(self) if self.hold else super()._policy()
 
     def __repr__(self) -> str:
         steps = f", steps={self.steps}" if self.steps else ""
@@ -98,9 +110,10 @@ class _Holding(ByController):
 
     _controller: TargetSparsity
 
-    def __init__(self, run: Run, target: TargetSparsity) -> None:
-        super().__init__(run, target)
-        rate = max(float(group.get("initial_lr", group["lr"])) for group in run.optimizer.param_groups)
+    def bind(self, run: Run) -> None:
+        super().bind(run)
+        target = self._controller
+        rate = max(float(group.get("initial_lr", group["lr"])) for group in run.hook.optimizer.param_groups)
         if target.steps is None and 0 < rate < _SLOW_RATE:
             warnings.warn(
                 f"At a learning rate of {rate:g}, {target!r} may need many thousands of steps to land. Pass "
@@ -112,7 +125,7 @@ class _Holding(ByController):
         return self.factor()
 
     def strengths(self) -> list[float]:
-        pairs = zip(self.run.given_strengths().values(), self.run.makes_zeros(), strict=True)
+        pairs = zip(self.run.given, self.run.mode.makes_zeros, strict=True)
         return [
             strength * (self._zero_making_factor() if makes_zeros else 1) for strength, makes_zeros in pairs
         ]
@@ -122,11 +135,10 @@ class _Holding(ByController):
         return [f"{self._controller!r} {state}."]
 
     def finish(self) -> None:
-        super().finish()
-        if self.factor() and self.run.step:
+        if self.factor() and self.run.hook.step:
             warnings.warn(
-                f"{self._controller!r} has not landed in {self.run.step} steps. Train for longer, or pass "
-                "steps= with a step that the run reaches.",
+                f"{self._controller!r} has not landed in {self.run.hook.step} steps. Train for longer, or "
+                "pass steps= with a step that the run reaches.",
                 stacklevel=2,
             )
 
@@ -140,25 +152,27 @@ class _InRounds(_Holding):
     def _zero_making_factor(self) -> float:
         return 0.0
 
-    def before_step(self, gradient_scale: Scalar) -> None:
+    def before_step(self, scaling: Scaling) -> None:
         if not (self._factor and self._has_slopes):
             return
         with outside_autograd():
-            slopes = [groups.slopes for groups in self.run.groups()]
+            slopes = [groups.slopes for groups in self.run.mode.groups()]
             self._has_slopes = all(slopes)  # single weights go by their size
             if self._has_slopes:
                 measured = [measure() for measure in slopes if measure]
-                squares = (joined(measured) / gradient_scale).square().nan_to_num(0.0, 0.0)
+                squares = (joined(measured) / scaling.gradient_scale).square().nan_to_num(0.0, 0.0)
                 self._needs = squares if self._needs is None else self._needs.to(squares) + squares
 
-    def after_step(self, taken: Scalar) -> None:
+    def after_step(self, scaling: Scaling) -> None:
         steps, fraction = self._controller.steps, self._controller.fraction
         assert steps is not None
-        before, now = (min(step * _ROUNDS // steps, _ROUNDS) for step in (self.run.step - 1, self.run.step))
-        if not (self._factor and taken and now > _WARM_UP and (now > before or now == _ROUNDS)):
+        before, now = (
+            min(step * _ROUNDS // steps, _ROUNDS) for step in (self.run.hook.step - 1, self.run.hook.step)
+        )
+        if not (self._factor and scaling.taken and now > _WARM_UP and (now > before or now == _ROUNDS)):
             return
         with outside_autograd():
-            families = self.run.groups()
+            families = self.run.mode.groups()
             magnitudes = joined([groups.magnitudes for groups in families])
             scores = (
                 magnitudes
@@ -170,9 +184,9 @@ class _InRounds(_Holding):
         self._needs = None if self._needs is None else self._needs / 2
         self._factor *= now < _ROUNDS
 
-    def state_dict(self) -> State:
-        return super().state_dict() | {"needs": self._needs}
+    def handle_state(self) -> State:
+        return super().handle_state() | {"needs": self._needs}
 
-    def load_state_dict(self, state: StoredState) -> None:
-        super().load_state_dict(state)
+    def load_handle_state(self, state: StoredState) -> None:
+        super().load_handle_state(state)
         self._needs = state.get("needs")

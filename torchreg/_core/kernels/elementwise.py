@@ -1,25 +1,25 @@
 """Tuned forms of Ω = l1·Σ|w| + l2·Σw²: its value, its gradient and its prox.
 
-The plain formulas are in `_penalties/shrinkage.py`, and tests hold the two equal. A CPU works through
-cache-sized pieces; an accelerator gets one launch per operation for many tensors.
+The plain formulas are in `penalties/shrinkage.py`, and tests hold the two equal. Each operation is one call
+for many tensors, or for a cache-sized piece of a large one.
 """
 
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..step_size import StepSize
-from ..tensors import Scalar, add_up, is_half, is_sharded, local, under_transform, upcast
-from .batching import OWN_LAUNCH, pieces, spans, worklist
+from ..tensors import Scalar, add_up, all_local, is_half, is_sharded, local, under_transform, upcast
+from .batching import pieces, spans
 from .device import on_host
 
 Tensors = list[Tensor] | tuple[Tensor, ...]
 
 _softshrink: Any = torch._C._nn.softshrink  # the public one has no `out`
 _NODE = 1 << 24  # weights per autograd node on an accelerator, which outruns Python on fewer
+_OWN_LAUNCH = 1 << 18  # from this size on, a pass over memory costs an accelerator more than a launch
 _BLOCK = 256  # one float32 reduction over millions of values drifts by percents; one over a block does not
 
 
@@ -86,7 +86,7 @@ def _cpu_power_sum(tensor: Tensor, power: int) -> Tensor:
     if power == 2 and tensor.numel() % _BLOCK == 0 and tensor.is_contiguous() and not is_half(tensor):
         return torch.linalg.vector_norm(tensor.view(-1, _BLOCK), dim=1).square_().sum()
     magnitude = torch.abs if power == 1 else torch.square
-    return add_up([magnitude(upcast(piece), out=scratch).sum() for (piece,), scratch in worklist([tensor])])
+    return add_up([magnitude(upcast(piece)).sum() for ((piece,),) in pieces([tensor])])
 
 
 def _gradients(weights: Tensors, scale: Scalar, l1: float, l2: float) -> Tensors:
@@ -95,12 +95,6 @@ def _gradients(weights: Tensors, scale: Scalar, l1: float, l2: float) -> Tensors
         return [(scale * (l1 * w.sign() + 2 * l2 * w)).to(w.dtype) for w in weights]
     if not l1:
         return torch._foreach_mul(weights, 2 * l2 * scale)
-    if on_host(weights[0]) and not l2:
-        gradients = [torch.empty_like(weight) for weight in weights]
-        for pair in zip(weights, gradients, strict=True):
-            for weight, gradient in pieces(*pair):
-                torch.sign(weight, out=gradient).mul_(scale)
-        return gradients
     gradients = list(torch._foreach_sign(weights))
     if l2:
         torch._foreach_add_(gradients, weights, alpha=2 * l2 / l1)
@@ -112,62 +106,37 @@ def add_gradient(
     weights: Sequence[Tensor], targets: Sequence[Tensor], scale: Scalar, l1: float, l2: float
 ) -> None:
     """target += scale · ∇Ω. A target may be its weight."""
-    weights, targets = list(map(local, weights)), list(map(local, targets))
+    weights, targets = all_local(weights), all_local(targets)
     if not l1 and not isinstance(scale, Tensor):
         torch._foreach_add_(targets, weights, alpha=2 * l2 * scale)
-    elif on_host(weights[0]):
-        factor = float(scale)
-        apart = weights[0].data_ptr() != targets[0].data_ptr() and weights[0].numel() > 0
-        for (weight, target), scratch in worklist(weights, targets):
-            if l2 and apart:  # first, because reading two tensors at once makes the best use of memory
-                target.add_(weight, alpha=2 * l2 * factor)
-            signs = torch.sign(weight, out=scratch)
-            if l2 and not apart:
-                target.add_(weight, alpha=2 * l2 * factor)
-            target.add_(signs, alpha=l1 * factor)
-    else:
-        for span in spans(weights):
-            torch._foreach_add_(targets[span], _gradients(weights[span], scale, l1, l2))
+        return
+    for own, moved in pieces(weights, targets):
+        if isinstance(scale, Tensor):
+            torch._foreach_add_(moved, _gradients(own, scale, l1, l2))
+            continue
+        signs = torch._foreach_sign(own)
+        if l2:
+            torch._foreach_add_(moved, own, alpha=2 * l2 * scale)
+        torch._foreach_add_(moved, signs, alpha=l1 * scale)
 
 
 def shrink(weights: Sequence[Tensor], size: StepSize, l1: float, l2: float) -> None:
     """The prox, in place."""
-    weights = list(map(local, weights))
+    weights = all_local(weights)
     accumulators = [upcast(local(tensor)) for tensor in size.accumulators or ()]
     # The floor keeps the step finite where eps is 0 and a weight has had no gradient.
     numbers = size.rate, size.eps + 1e-15, 0.0 if size.limit is None else size.limit
-    if on_host(weights[0]):
-        _shrink_each(weights, accumulators, numbers, size.root, l1, l2)
-    else:
-        # Tensor by tensor takes half the passes, but needs its numbers on the host.
-        are_plain = not any(isinstance(number, Tensor) for number in numbers)
-        alone = [are_plain and weight.numel() >= OWN_LAUNCH for weight in weights]
-        if any(alone):
-            large = list(compress(weights, alone)), list(compress(accumulators, alone))
-            _shrink_each(*large, numbers, size.root, l1, l2)
-        rest = [not flag for flag in alone]
-        weights, accumulators = list(compress(weights, rest)), list(compress(accumulators, rest))
-        for span in spans(weights) if weights else ():
-            _shrink(weights[span], accumulators[span], *numbers, size.root, l1, l2)
-
-
-def _shrink_each(
-    weights: list[Tensor],
-    accumulators: list[Tensor],
-    numbers: Sequence[Scalar],
-    root: bool,
-    l1: float,
-    l2: float,
-) -> None:
-    rate, eps, limit = map(float, numbers)
-    if not accumulators:
-        _shrink_evenly(weights, rate, l1, l2)
-    elif l2:
-        for pair in zip(weights, accumulators, strict=True):
-            for weight, accumulator in pieces(*pair):
-                _shrink([weight], [accumulator], rate, eps, limit, root, l1, l2)
-    else:
-        _threshold_unevenly(weights, accumulators, l1 * rate, eps, limit, root)
+    # One kernel can threshold a tensor, but it needs its numbers on the host and a launch of its own.
+    are_plain = not any(isinstance(number, Tensor) for number in numbers)
+    for own, *spreads in pieces(weights, *[accumulators] * bool(accumulators)):
+        is_worth_launches = on_host(own[0]) or sum(map(Tensor.numel, own)) >= _OWN_LAUNCH * len(own)
+        if not (are_plain and is_worth_launches) or (spreads and l2):
+            _shrink(own, spreads[0] if spreads else [], *numbers, size.root, l1, l2)
+        elif spreads:
+            rate, eps, limit = map(float, numbers)
+            _threshold_unevenly(own, spreads[0], l1 * rate, eps, limit, size.root)
+        else:
+            _shrink_evenly(own, float(size.rate), l1, l2)
 
 
 def _shrink(
@@ -212,25 +181,18 @@ def _add_(tensors: Tensors, number: Scalar) -> None:
 
 def _shrink_evenly(weights: list[Tensor], step: float, l1: float, l2: float) -> None:
     for weight in weights:
-        for (piece,) in pieces(weight) if l1 and l2 else [(weight,)]:
-            if l1:
-                _softshrink(piece, l1 * step, out=piece)
-            if l2:
-                piece.div_(1 + 2 * l2 * step)
+        if l1:
+            _softshrink(weight, l1 * step, out=weight)
+        if l2:
+            weight.div_(1 + 2 * l2 * step)
 
 
 def _threshold_unevenly(
     weights: list[Tensor], accumulators: list[Tensor], rate: float, eps: float, limit: float, root: bool
 ) -> None:
     """A threshold of rate/d on w is a threshold of rate on w·d, which one kernel can apply."""
-    offset = upcast(weights[0].new_empty(())).fill_(eps)
-    for (weight, accumulator), scratch in worklist(weights, accumulators):
-        spread = torch.empty_like(weight) if scratch is None else scratch
-        torch.add(_root(accumulator, spread) if root else accumulator, offset, out=spread)
+    for weight, accumulator in zip(weights, accumulators, strict=True):
+        # On a CPU, rsqrt and reciprocal are vector instructions, where sqrt is a slower library call.
+        spread = accumulator.rsqrt().reciprocal_().add_(eps) if root else accumulator + eps
         weight.mul_(spread.clamp_min_(rate / limit))
         _softshrink(weight, rate, out=weight).div_(spread)
-
-
-def _root(piece: Tensor, out: Tensor) -> Tensor:
-    # On a CPU, these two are vector instructions, where sqrt is a slower library call.
-    return torch.rsqrt(piece, out=out).reciprocal_() if on_host(piece) else torch.sqrt(piece, out=out)

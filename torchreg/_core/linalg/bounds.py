@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..kernels.products import thin_product
 from ..tensors import with_adjoint
 from .convolution import Convolution, frequency_grid
 from .operators import FiniteConvolution, fixed_block
@@ -49,7 +48,7 @@ def _largest_ritz_value(gram: Tensor) -> float:
     rough = (gram / gram.diagonal().max().clamp_min(1e-300)).float()
     basis, images = fixed_block((8, len(gram)), rough.dtype, gram.device), rough[:0]
     for _ in range(60):
-        images = torch.cat([images, thin_product(basis[-8:], rough.T)])
+        images = torch.cat([images, torch.matmul(basis[-8:], rough.T)])
         values, vectors = torch.linalg.eigh((images @ basis.T).double())
         top = vectors[:, -1].float()
         vector = top @ basis

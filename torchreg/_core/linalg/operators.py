@@ -12,7 +12,6 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..kernels.products import thin_product
 from ..tensors import under_transform, with_adjoint
 from .convolution import Convolution, frequency_grid, tap_positions
 
@@ -76,8 +75,8 @@ class Matrix(Operator):
 
     def gram(self, x: Tensor, state: State) -> tuple[Tensor, Tensor]:
         matrix = self.weight.detach()
-        z = thin_product(x, matrix)
-        return z, thin_product(z, matrix.mH)
+        z = torch.matmul(x, matrix)
+        return z, torch.matmul(z, matrix.mH)
 
     def pairing(self, left: Tensor, right: Tensor, sigma: Tensor, state: State) -> Tensor:
         return (left @ self.weight @ right.mH).real.sum()
@@ -191,7 +190,7 @@ def _probe_layout(taps: tuple[int, ...], dtype: torch.dtype, device: torch.devic
 def _real_product(x: Tensor, matrices: list[Tensor]) -> Tensor:
     """Complex (groups, probes, k, m) times real (groups, m, n), whose groups are spread over a list."""
     parts = torch.stack([x.real, x.imag], dim=1)
-    products = list(map(thin_product, parts.flatten(1, 3).chunk(len(matrices)), matrices))
+    products = list(map(torch.matmul, parts.flatten(1, 3).chunk(len(matrices)), matrices))
     product = (products[0] if len(products) == 1 else torch.cat(products)).unflatten(1, parts.shape[1:4])
     return torch.complex(product[:, 0], product[:, 1])
 

@@ -5,13 +5,13 @@ Unlike a shared-weight copy, it stays compiled and sharded. No other thread may 
 
 import copy
 import random
+import sys
 import threading
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -116,10 +116,11 @@ class _Copies:
                     if isinstance(container[key], dict | list | set | deque):
                         container[key] = self.of(container[key], depth - 1)
             return container
-        if isinstance(value, torch.Generator | np.random.RandomState):
-            self._undo.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
+        numpy = sys.modules.get("numpy.random")
+        if isinstance(value, torch.Generator) or (numpy and isinstance(value, numpy.RandomState)):
+            self._undo.callback(value.set_state, value.get_state())
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
             self._undo.callback(value.setstate, value.getstate())
-        elif isinstance(value, np.random.Generator):
+        elif numpy and isinstance(value, numpy.Generator):
             self._undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
         return value

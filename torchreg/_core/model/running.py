@@ -1,10 +1,10 @@
 """Running a user's model without leaving a trace in it."""
 
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -35,16 +35,15 @@ def forked_generators(device: torch.device) -> AbstractContextManager[object]:
 @contextmanager
 def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """Loaders, augmentations and dropout draw from the global generators, which training must keep."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with forked_generators(device):
+    numpy = sys.modules.get("numpy")
+    with forked_generators(device), ExitStack() as undo:
         torch.default_generator.manual_seed(seed)
+        undo.callback(random.setstate, random.getstate())
         random.seed(seed)
-        np.random.seed(seed % 2**32)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        if numpy is not None:
+            undo.callback(numpy.random.set_state, numpy.random.get_state())
+            numpy.random.seed(seed % 2**32)
+        yield
 
 
 def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:

@@ -1,7 +1,7 @@
 """One pair of hooks per optimizer, which takes all of its listeners through the phases of a step."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any, ClassVar, NamedTuple, Protocol
 from weakref import WeakValueDictionary
@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from ..kernels.device import host_scalar
-from ..tensors import Scalar, outside_autograd
+from ..tensors import Scalar, full_precision, outside_autograd
 from .missed_steps import MissedStepMonitor
-from .nesting import is_nested
+from .nesting import has_inherited_step, is_nested
 from .schedule_free import OwnCopy, is_schedule_free
 from .wrappers import updater
 
@@ -25,27 +25,26 @@ class Scaling(NamedTuple):
     taken: Scalar = 1.0  # 0 if the optimizer is going to skip this step
 
 
+Phase = Callable[[Scaling], None]
+
+
+class Phases(NamedTuple):
+    """What a listener does in one step, in this order. A closure that runs again repeats the first two."""
+
+    add_value: Callable[[Scalar], Scalar] | None = None
+    add_gradient: Phase | None = None
+    before_update: Phase | None = None
+    after_update: Phase | None = None
+    project: Phase | None = None
+    end_step: Phase | None = None
+
+
 class Listener(Protocol):
-    """The phases of a step, in their order. A closure that runs again repeats only the next two."""
-
-    writes_weights: bool
-
-    def begin_step(self, scaling: Scaling) -> bool:
-        """The data's gradients are ready. False sits this step out."""
-
-    def add_value(self, loss: Scalar) -> Scalar: ...
-
-    def add_gradient(self, scaling: Scaling) -> None: ...
-
-    def before_update(self, scaling: Scaling) -> None: ...
-
-    def after_update(self, scaling: Scaling) -> None: ...
-
-    def project(self) -> None: ...
-
-    def end_step(self, scaling: Scaling) -> None: ...
+    def begin_step(self, scaling: Scaling) -> Phases | None:
+        """The data's gradients are ready. None sits this step out."""
 
 
+_UNSCALED = Scaling()
 Closure = Callable[[], Scalar | None]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -66,8 +65,9 @@ class Dispatcher:
         self._wrappers: list[object] = []
         self._is_in_halves = False
         self._own_copy = OwnCopy(optimizer) if is_schedule_free(optimizer) else None
-        self._active: list[Listener] | None = None
-        self._scaling = Scaling()
+        self._active: list[Phases] | None = None
+        self._scaling = _UNSCALED
+        self._may_nest = has_inherited_step(type(optimizer)) or has_inherited_step(type(updater(optimizer)))
         lineage = [cls for cls in type(optimizer).__mro__ if cls is not Optimizer]
         # A line search must see the penalty's value, and an optimizer from elsewhere might run one.
         known = any(cls.__module__.startswith(("torch.optim", "torch.distributed")) for cls in lineage)
@@ -79,6 +79,7 @@ class Dispatcher:
             self._missed_steps = MissedStepMonitor(
                 self.optimizer, type([*wrappers, self.optimizer][0]).__name__
             )
+            self._weight = next(p for group in self.optimizer.param_groups for p in group["params"])
             self._undo = [
                 self.optimizer.register_step_pre_hook(eager(self._before)).remove,
                 # On the inner optimizer, so that ZeRO broadcasts the shrunk weights.
@@ -102,7 +103,7 @@ class Dispatcher:
                 self._undo.append(partial(vars(wrapper).pop, half, None))
         elif isinstance(wrapper, Optimizer) and _has_own_hooks(wrapper, self.optimizer):
             # Lookahead moves the weights again after the inner step.
-            self._undo.append(wrapper.register_step_post_hook(lambda *_: self._project()).remove)
+            self._undo.append(wrapper.register_step_post_hook(lambda *_: self._write("project")).remove)
 
     def _with_gradient(self, half: Callable[..., object], begins: bool) -> Callable[..., object]:
         @wraps(half)
@@ -124,12 +125,12 @@ class Dispatcher:
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        if is_nested(optimizer):
+        if self._may_nest and is_nested(optimizer):
             return None
-        self._missed_steps.fired()
         if self._is_in_halves:
             self._is_in_halves = False
-            self._before_update()
+            self._missed_steps.fired()
+            self._write("before_update")
             return None
         self._active = None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -152,59 +153,52 @@ class Dispatcher:
             self._begin()
         loss = self._add_gradients(loss)
         if is_first:
-            self._before_update()
+            self._write("before_update")
         return loss
 
     def _begin(self) -> None:
         self._scaling = scaling = _scaling(self.optimizer)
-        skipped = not isinstance(scaling.taken, Tensor) and not scaling.taken
-        self._active = [] if skipped else [each for each in self.listeners if each.begin_step(scaling)]
+        self._active = []
+        if isinstance(scaling.taken, Tensor) or scaling.taken:
+            for listener in self.listeners:
+                if (phases := listener.begin_step(scaling)) is not None:
+                    self._active.append(phases)
+        if self._own_copy is not None:
+            self._own_copy.begin_step()
 
     def _add_gradients(self, loss: Scalar | None) -> Scalar | None:
-        with outside_autograd():
-            for listener in self._active or ():
-                if self._reads_loss and loss is not None:
-                    loss = listener.add_value(loss)
-                listener.add_gradient(self._scaling)
+        for phases in self._active or ():
+            if phases.add_gradient is not None:
+                with outside_autograd(), full_precision(self._weight.device):
+                    if self._reads_loss and loss is not None and phases.add_value is not None:
+                        loss = phases.add_value(loss)
+                    phases.add_gradient(self._scaling)
         return loss
 
-    def _writing(
-        self, phase: Callable[[OwnCopy], AbstractContextManager[None]]
-    ) -> AbstractContextManager[None]:
-        return nullcontext() if self._own_copy is None else phase(self._own_copy)
-
-    def _writers(self) -> list[Listener]:
-        return [listener for listener in self._active or () if listener.writes_weights]
-
-    def _before_update(self) -> None:
-        if writers := self._writers():
-            with outside_autograd(), self._writing(OwnCopy.before_update):
-                for listener in writers:
-                    listener.before_update(self._scaling)
+    def _write(self, name: str) -> None:
+        """Runs a phase that may write to the weights."""
+        for phases in self._active or ():
+            if (phase := getattr(phases, name)) is not None:
+                own_copy = self._own_copy.writing(name) if self._own_copy else nullcontext()
+                with outside_autograd(), full_precision(self._weight.device), own_copy:
+                    phase(self._scaling)
 
     def _after_update(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if (writers := self._writers()) and not is_nested(optimizer):
-            with outside_autograd(), self._writing(OwnCopy.after_update):
-                for listener in writers:
-                    listener.after_update(self._scaling)
-
-    def _project(self) -> None:
-        if writers := self._writers():
-            with outside_autograd(), self._writing(OwnCopy.after_update):
-                for listener in writers:
-                    listener.project()
+        if not (self._may_nest and is_nested(optimizer)):
+            self._write("after_update")
 
     def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if is_nested(optimizer):
+        if self._may_nest and is_nested(optimizer):
             return
         if self._active is None:
             raise RuntimeError(
                 f"{type(optimizer).__name__}.step never called its closure, so no penalty was applied. "
                 "Run the closure yourself and call step() without it."
             )
-        self._project()
-        for listener in self._active:
-            listener.end_step(self._scaling)
+        self._write("project")
+        for phases in self._active:
+            if phases.end_step is not None:
+                phases.end_step(self._scaling)
 
 
 def _has_own_hooks(wrapper: Optimizer, inner: Optimizer) -> bool:
@@ -214,6 +208,8 @@ def _has_own_hooks(wrapper: Optimizer, inner: Optimizer) -> bool:
 
 def _scaling(optimizer: Optimizer) -> Scaling:
     scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    if scale is None and found_inf is None:
+        return _UNSCALED
     return Scaling(
         1.0 if scale is None else host_scalar(scale.reshape(())),
         1.0 if found_inf is None else host_scalar((torch.as_tensor(found_inf) == 0).float().reshape(())),

@@ -11,6 +11,10 @@ def _parents_with_a_step(kind: type) -> list[type[Optimizer]]:
     return [cls for cls in kind.__mro__ if "step" in vars(cls) and cls is not Optimizer][1:]
 
 
+def has_inherited_step(kind: type) -> bool:
+    return bool(_parents_with_a_step(kind))
+
+
 def is_nested(optimizer: Optimizer) -> bool:
     """Whether this is `super().step()`, which fires the hooks again.
 

@@ -5,7 +5,7 @@ made to y alone is soon undone, or amplified. It has to be made to z, and to y b
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -30,11 +30,16 @@ class OwnCopy:
         state = self._optimizer.state
         return [(p, state[p]["z"]) for p in group["params"] if "z" in state.get(p, ())]
 
+    def begin_step(self) -> None:
+        self._weight_sums = [group.get("weight_sum", 0.0) for group in self._optimizer.param_groups]
+
+    def writing(self, phase: str) -> AbstractContextManager[None]:
+        return self._before_update() if phase == "before_update" else self._after_update()
+
     @contextmanager
-    def before_update(self) -> Iterator[None]:
+    def _before_update(self) -> Iterator[None]:
         """A change that was computed at y moves z."""
         groups = self._optimizer.param_groups
-        self._weight_sums = [group.get("weight_sum", 0.0) for group in groups]
         kept = [(y, z, y.clone(), _momentum(group)) for group in groups for y, z in self._pairs(group)]
         yield
         for y, z, old, momentum in kept:
@@ -42,7 +47,7 @@ class OwnCopy:
             y.lerp_(old, momentum)
 
     @contextmanager
-    def after_update(self) -> Iterator[None]:
+    def _after_update(self) -> Iterator[None]:
         """Meanwhile the weights hold z. The update has already put some of the old z into the average."""
         kept = []
         for group, earlier in zip(self._optimizer.param_groups, self._weight_sums, strict=False):
