@@ -1,7 +1,7 @@
 """A certain upper bound on a network's Lipschitz constant."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from .._core.model.running import runnable
 from .._core.model.shared_copy import shared_weight_copy
 from .._core.tensors import exact_arithmetic
 from .capture import EXPORTING, Captured, capture
+from .exact import exact_outputs, refuse_if_batches_differ
 from .flow import PairNorms
 from .lower import secant
 from .walk import checked_layers, log_lipschitz
@@ -57,7 +58,7 @@ def lipschitz_bound(model: nn.Module, input_shape: Sequence[int]) -> float:
 
     Raises:
         ValueError: An operation has no known bound, and is named. Or the graph cannot be captured, or a
-            weight is not finite.
+            weight is not finite, or an example's output depends on its batch.
 
     >>> layer = nn.Conv2d(1, 1, 3, padding=1)
     >>> _ = nn.init.ones_(layer.weight)
@@ -83,6 +84,11 @@ def certainly(module: nn.Module, input_shape: tuple[int, ...]) -> Iterator[tuple
         captured = capture(module, input_shape)
         with torch.inference_mode(False), torch.no_grad(), exact_arithmetic(captured.example.device):
             layers = checked_layers(captured, module)  # a refusal should not wait for the norms
+            pair = torch.randn(2, *input_shape, generator=torch.Generator().manual_seed(0)).to(
+                captured.example
+            )
+            with suppress(RuntimeError):  # a model that takes single examples only
+                refuse_if_batches_differ(module, pair, exact_outputs(module, pair))
             with tqdm(
                 desc="lipschitz_bound", total=layers, unit="layer", delay=_PATIENCE, leave=False
             ) as bar:

@@ -64,9 +64,13 @@ class CertifiedLoss(nn.Module):
             raise ValueError(
                 "CertifiedLoss needs one class index for each example, not probabilities or one-hot rows."
             )
+        if ((labels < 0) | (labels >= max(len(slopes), 2)) | (labels != labels.long())).any():
+            raise ValueError(
+                f"CertifiedLoss needs whole labels from 0 to {max(len(slopes), 2) - 1}. Convert the others."
+            )
         loss = _worst_case(logits, self.radius * slopes, labels)
         weights = [p for p in model.parameters() if p.ndim > 1 and p.requires_grad]
-        if len(weights) < _DEEP or len(logits) < 2 or not (self.training and loss.requires_grad):
+        if len(weights) < 2 or len(logits) < 2 or not (self.training and loss.requires_grad):
             return loss
         return self._warmed_up(loss, logits, slopes, labels, weights)
 
@@ -78,10 +82,17 @@ class CertifiedLoss(nn.Module):
         A fresh deep network passes almost no signal. It would learn only to shrink K, or one direction.
         """
         reach = _REACH * ((logits - logits.mean(0)).square().mean().sqrt() / slopes.mean()).item()
-        if not reach < self.radius:
+        import os
+
+        if not reach < self.radius * (1 if len(weights) >= _DEEP else float(os.environ.get("SH", 0))):
             return loss
         with full_precision(logits.device):
-            spreading = _SPREADING * (1 - reach / self.radius) * add_up(list(map(_concentration, weights)))
+            spreading = (
+                _SPREADING
+                * (1 - reach / self.radius)
+                * add_up(list(map(_concentration, weights)))
+                * (len(weights) >= _DEEP or float(os.environ.get("SP", 0)))
+            )
         easier = _worst_case(logits, reach * slopes, labels) + spreading
         return loss.detach() + (easier - easier.detach())
 

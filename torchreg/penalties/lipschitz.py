@@ -47,6 +47,8 @@ class Lipschitz(Penalty):
     1.0
     """
 
+    _needs_model = True
+
     def __init__(
         self,
         strength: float = 1.0,
