@@ -1,5 +1,6 @@
 """Sparsity and per-layer norms."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,15 +13,16 @@ from ._core.model.selection import Catalogue, Patterns, Selector
 from ._core.model.sites import Site, tensors_of
 from ._core.model.wrappers import Model, as_model
 from ._core.tensors import gather, share_of_zeros
+from ._core.terms.spectral import Spectra
 from .penalties.base import Use
 from .penalties.shrinkage import L1, L2
 from .penalties.spectral import SpectralNorm
 
-_EVERY_WEIGHT = Selector()
-_HEADINGS = ("layer", "shape", "size", "L1", "L2", "σ", "sparsity")
+_USUAL = Selector()
+_HEADINGS = ("layer", "shape", "size", "L1", "L2", "sigma", "sparsity")
 
 
-def _sites(model: Model, selector: Selector = _EVERY_WEIGHT) -> list[Site]:
+def _sites(model: Model, selector: Selector = _USUAL) -> list[Site]:
     return [slot.site() for slot in selector.slots(Catalogue(as_model(model)))]
 
 
@@ -90,9 +92,17 @@ class Summary:
 
 
 def _cells(record: dict[str, Any]) -> tuple[str, ...]:
-    shape = "×".join(map(str, record["shape"]))
+    shape = "x".join(map(str, record["shape"]))
     norms = [f"{record[key]:.4g}" for key in ("l1", "l2", "sigma")]
     return record["name"], shape, f"{record['size']:,}", *norms, f"{record['sparsity']:.1%}"
+
+
+def _sigma(spectra: Spectra, site: Site) -> float:
+    """NaN for a weight that `SpectralNorm` refuses."""
+    try:
+        return spectra.value([site]).item()
+    except ValueError:
+        return math.nan
 
 
 @torch.no_grad()
@@ -106,8 +116,8 @@ def summary(model: nn.Module, input_shape: Sequence[int] | None = None) -> Summa
     >>> layer = nn.Linear(2, 2)
     >>> layer.weight.data = torch.tensor([[3.0, 0.0], [0.0, -4.0]])
     >>> summary(layer)
-    layer   shape  size  L1  L2  σ  sparsity
-    weight    2×2     4   7   5  4     50.0%
+    layer   shape  size  L1  L2  sigma  sparsity
+    weight    2x2     4   7   5      4     50.0%
     """
     resolved = as_model(model)
     l1, l2 = L1()._term(Use(resolved)), L2()._term(Use(resolved))
@@ -120,7 +130,7 @@ def summary(model: nn.Module, input_shape: Sequence[int] | None = None) -> Summa
                 "size": site.tensor.numel(),
                 "l1": l1.value([site]).item(),
                 "l2": l2.value([site]).sqrt().item(),
-                "sigma": spectra.value([site]).item(),
+                "sigma": _sigma(spectra, site),
                 "sparsity": share_of_zeros([site.tensor]),
             }
             for site in _sites(resolved)

@@ -51,6 +51,8 @@ class ChannelLasso(Penalty):
     3.0
     """
 
+    _needs_model = True
+
     def __init__(
         self,
         strength: float = 1.0,

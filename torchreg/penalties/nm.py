@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core.checks import check_count
 from .._core.linalg.balls import soft_threshold
@@ -18,6 +18,9 @@ from .base import Use, WeightPenalty
 
 class NMSparsity(WeightPenalty):
     """λ·Σ|w| over the m − n smallest of every m inputs in a row: the distance from an n:m pattern.
+
+    A convolution's runs are of input channels, at each kernel position. An embedding's lie within a token's
+    vector, as those of an output layer that is tied to it.
 
     To reach the pattern, attach it in proximal mode with `TargetSparsity(1 − n/m, hold=True)`.
 
@@ -72,15 +75,24 @@ class NMSparsity(WeightPenalty):
         return shrunk.where(self._is_surplus(costs), runs).reshape(weight.shape)
 
     def _rows(self, site: Site, tensor: Tensor) -> Tensor:
-        self._runs(rows := as_rows(site, tensor, "output"), repr(site.name))
+        """One for each output and kernel position."""
+        rows = as_rows(_as_dense(site), tensor, "output")
+        if tensor.ndim > 2:
+            rows = rows.unflatten(1, (-1, tensor.shape[2:].numel())).transpose(1, 2).flatten(0, 1)
+        self._runs(rows, repr(site.name))
         return rows
+
+    def _from_rows(self, site: Site, rows: Tensor) -> Tensor:
+        if site.tensor.ndim > 2:
+            rows = rows.unflatten(0, (-1, site.tensor.shape[2:].numel())).transpose(1, 2).flatten(1)
+        return from_rows(_as_dense(site), rows, "output")
 
     def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
         return self.value(self._rows(site, tensor))
 
     def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
         step = self._rows(site, step) if isinstance(step, Tensor) and step.ndim else step
-        return from_rows(site, self.prox(self._rows(site, tensor), step), "output")
+        return self._from_rows(site, self.prox(self._rows(site, tensor), step))
 
     def _zeroed(self, site: Site) -> Groups:
         rows = self._rows(site, gather(site.tensor.detach()))
@@ -89,7 +101,7 @@ class NMSparsity(WeightPenalty):
         return Groups(
             magnitudes.flatten().where(may_go, math.inf),
             Tally.even(rows.numel(), 1)._replace(most=int(may_go.sum())),
-            lambda flags: [(site.tensor, from_rows(site, flags.view(rows.shape), "output"))],
+            lambda flags: [(site.tensor, self._from_rows(site, flags.view(rows.shape)))],
             arranged=lambda places: places.where(may_go, math.inf),
         )
 
@@ -102,3 +114,9 @@ class NMSparsity(WeightPenalty):
 
     def _options(self) -> dict[str, object]:
         return {"n": self.n, "m": self.m}
+
+
+def _as_dense(site: Site) -> Site:
+    return (
+        Site(site.name, None, site.tensor) if isinstance(site.layer, nn.Embedding | nn.EmbeddingBag) else site
+    )

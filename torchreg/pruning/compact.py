@@ -47,11 +47,16 @@ def compact(
     >>> model = nn.Sequential(nn.Linear(4, 3), nn.Sigmoid(), nn.Linear(3, 1))
     >>> model[0].weight.data[1] = 0
     >>> compact(model, (4,))[0]
-    Parameters: 19 → 13. MACs: 15 → 10.
+    Parameters: 19 -> 13. MACs: 15 -> 10.
     Linear(in_features=4, out_features=2, bias=True)
     """
     original, shape = runnable(model, "compact"), check_inputs(input_shape, example_inputs)
     with torch.inference_mode(False), torch.no_grad():
+        if "_original_forward" in vars(original):  # Accelerate has put autocast around it
+            own = vars(original := _copied(original))
+            own["forward"] = own.pop("_original_forward")
+            if getattr(own["forward"], "__func__", None) is type(original).forward:
+                del own["forward"]
         example = Example.of(original, shape, example_inputs)
         check = _Check(original, Example.of(original, shape, example_inputs, seed=1))
         graph = trace(original, example)
@@ -64,7 +69,9 @@ def compact(
     _warn_of_survivors(graph, labels, reasons)
     if verbose:
         before, after = (sum(p.numel() for p in each.parameters()) for each in (original, smaller))
-        print(f"Parameters: {before:,} → {after:,}. MACs: {graph.macs:,} → {trace(smaller, example).macs:,}.")
+        print(
+            f"Parameters: {before:,} -> {after:,}. MACs: {graph.macs:,} -> {trace(smaller, example).macs:,}."
+        )
     return smaller
 
 
@@ -80,6 +87,8 @@ def _reasons_to_stay(model: nn.Module, graph: Graph, labels: Ids) -> Reasons:
             f"they hold a constant that {layer!r} cannot take as a bias, as at a zero-padded border"
         )
         reasons[channels[is_read & (states == LIVE)]] = "they are tied to channels that are alive"
+    is_passed_on = graph.flagged(labels, [ids for port, ids in graph.ports.items() if port.side == "in"])
+    reasons[~is_passed_on] = "no layer takes them, so they count as outputs"
     obstacles = graph.obstacles(labels)
     reasons = np.where(obstacles == "", reasons, obstacles)
     for ids in graph.ports.values():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import NamedTuple, Self
 
 import torch
@@ -73,12 +74,33 @@ class Example(NamedTuple):
     def variations(self) -> Iterator[Self]:
         """At another scale, and at other sizes, on which the model need not run."""
         yield tree_map_only(Tensor, lambda t: 3 * t if t.is_floating_point() else t, self)
-        for axis in (1, -1):
-            yield tree_map_only(Tensor, partial(_doubled, axis), self)
+        # An example of zeros hides most faults.
+        generator = torch.Generator().manual_seed(0)
+        yield (noisy := tree_map_only(Tensor, partial(_noise, generator), self))
+        for base in (self, noisy):
+            for axis in (1, -1):
+                yield tree_map_only(Tensor, partial(_doubled, axis), base)
+        for first_axis, extra in product((1, 2), (1, 2)):
+            yield tree_map_only(Tensor, partial(_grown, first_axis, extra), noisy)
+
+
+def _noise(generator: torch.Generator, like: Tensor) -> Tensor:
+    if like.is_floating_point():
+        return like + torch.randn(like.shape, generator=generator).to(like)
+    if like.dtype == torch.bool or not like.numel() or like.max() == 1:  # a mask
+        return like
+    return torch.randint(max(int(like.max()) + 1, 2), like.shape, generator=generator).to(like)
 
 
 def _doubled(axis: int, tensor: Tensor) -> Tensor:
     return torch.cat([tensor, tensor.flip(0)], axis) if tensor.ndim > 1 else tensor
+
+
+def _grown(first_axis: int, extra: int, tensor: Tensor) -> Tensor:
+    """A sequence by a few tokens, or an image by a few pixels each way."""
+    for axis in range(first_axis, min(tensor.ndim, 2) if first_axis == 1 else tensor.ndim):
+        tensor = torch.cat([tensor, tensor.narrow(axis, 0, min(extra, tensor.shape[axis]))], axis)
+    return tensor
 
 
 def tensors_in(output: object, depth: int = 6) -> Iterator[Tensor]:

@@ -1,5 +1,6 @@
 """Loading a compacted model into a freshly built one."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from .._core.model.shared_copy import shared_weight_copy
 from .._core.model.wrappers import plain_name, unwrap
 from .graph import Port
 from .layers import Mixing, rule_for
-from .narrowing import narrow
+from .narrowing import Kept, narrow
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -33,9 +34,13 @@ def load_compact(model: _Module, state_dict: Mapping[str, Tensor]) -> _Module:
     """
     if not (isinstance(model, nn.Module) and isinstance(state_dict, Mapping)):
         raise TypeError("Pass the freshly built nn.Module and a state dict, as from torch.load(path).")
-    state = {plain_name(name): value for name, value in state_dict.items()}
+    state = OrderedDict((plain_name(name), value) for name, value in state_dict.items())
+    if metadata := getattr(state_dict, "_metadata", None):  # some layers read their version from it
+        vars(state)["_metadata"] = {plain_name(name): value for name, value in metadata.items()}
+    else:
+        vars(state)["_metadata"] = vars(unwrap(model).state_dict())["_metadata"]
     trial = shared_weight_copy(unwrap(model), training=True)
-    _fit(trial, state)
+    narrowed = _fit(trial, state)
     own = trial.state_dict(keep_vars=True)
     loaded = {id(own[name]) for name in state if name in own}
     problems = [f"the model has no {name!r}" for name in state if name not in own]
@@ -46,17 +51,41 @@ def load_compact(model: _Module, state_dict: Mapping[str, Tensor]) -> _Module:
             problems.append(
                 f"{name!r} is {tuple(state[name].shape)}, which {tuple(tensor.shape)} does not narrow to"
             )
-    if problems:
+    advice = "Build the model as the original was built."
+    if hasattr(model, "save_pretrained") and any(name not in own for name in state):
+        advice = (
+            f"save_pretrained renames some models' keys, unless it gets save_original_format=False. {advice}"
+        )
+    if problems := problems or _narrowed_outputs(trial, narrowed):
         raise ValueError(
-            f"This state dict is not of a compacted copy of the model: {'; '.join(problems[:3])}. Build the "
-            "model as the original was built."
+            f"This state dict is not of a compacted copy of the model: {'; '.join(problems[:3])}. {advice}"
         )
     _fit(unwrap(model), state)
     unwrap(model).load_state_dict(state, strict=False)
     return model
 
 
-def _fit(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+def _narrowed_outputs(model: nn.Module, kept: Kept) -> list[str]:
+    """`compact` narrows a layer's outputs only along with the inputs of a layer that reads them."""
+    layers = [path for path, layer in model.named_modules() if isinstance(rule_for(layer), Mixing)]
+    sizes = {port: (len(channels), width) for port, (channels, width) in kept.items()}
+
+    def is_read(layer: str, new: int, old: int) -> bool:
+        inputs = [size for port, size in sizes.items() if port.side == "in" and port.layer != layer]
+        may_be_joined = layer != layers[-1] and (layer != layers[0] or Port(layer, "in") not in sizes)
+        return any(
+            new * was == now * old or (may_be_joined and was - now >= old - new and was > old)
+            for now, was in inputs
+        )
+
+    return [
+        f"{port.layer!r} has {new} outputs in place of {old}"
+        for port, (new, old) in sizes.items()
+        if port.side == "out" and not is_read(port.layer, new, old)
+    ]
+
+
+def _fit(model: nn.Module, state: Mapping[str, Tensor]) -> Kept:
     kept = {}
     for path, layer in model.named_modules():
         if (rule := rule_for(layer)) is None:
@@ -76,3 +105,4 @@ def _fit(model: nn.Module, state: Mapping[str, Tensor]) -> None:
                 ):
                     kept[Port(path, side)] = torch.arange(stored.shape[axis]), tensor.shape[axis]
     narrow(model, kept)
+    return kept

@@ -12,6 +12,10 @@ from .graph import Flags, Graph, Ids, Port
 from .layers import Mixing, rule_for
 
 _COUNT = re.compile(r"(?!.*(dim|size|group|per_)).*head.*|h|nh")
+_ATTENTION = re.compile(r"(?i)att(n|ention)|mha|msa")
+_PROJECTION = re.compile(
+    r"(?i)(w|to|fc|linear|proj)?_?(q|qkv|query|queries)(_?(proj|lin|linear|layer|w))?|c_attn"
+)
 _WIDTH = re.compile(
     r"(?!.*(window|block|chunk|cache|seq|max)).*(size|dim|embd|width|channels|features|d_model).*"
 )
@@ -35,15 +39,23 @@ def narrow(model: nn.Module, kept: Kept) -> None:
         assert rule is not None
         rule.narrow(port.side, channels, width)
     for path, rules in layers.items():
-        _follow_heads(module_at(model, path), before[path], [len(rule.matrix()) for rule in rules])
+        if _is_attention(module_at(model, path), before[path]):
+            _follow_heads(module_at(model, path), before[path], [len(rule.matrix()) for rule in rules])
 
 
 def _mixing(parent: nn.Module) -> list[Mixing]:
     return [rule for rule in map(rule_for, parent.children()) if isinstance(rule, Mixing)]
 
 
+def _is_attention(parent: nn.Module, widths: list[int]) -> bool:
+    """Another module's `h` or `num_heads` counts something else."""
+    is_named = _ATTENTION.search(type(parent).__name__) or any(map(_PROJECTION.fullmatch, parent._modules))
+    inputs = {rule.matrix().shape[1] for rule in _mixing(parent)[:3]}
+    return bool(is_named) or (len(widths) > 2 and len(set(widths[:3])) == len(inputs) == 1)
+
+
 def _follow_heads(parent: nn.Module, before: list[int], after: list[int]) -> None:
-    """A module that counts heads is attention, and its first layer makes the queries, keys or values."""
+    """Its first layer makes the queries, keys or values."""
     numbers = {name: value for name, value in vars(parent).items() if type(value) is int and value > 0}
     counts = [name for name in numbers if _COUNT.fullmatch(name)]
     shares = [Fraction(new, old) for new, old in zip(after, before, strict=True)]

@@ -1,15 +1,15 @@
 """Following channels through one forward pass."""
 
 import re
-import warnings
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
@@ -17,15 +17,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._core.model.running import example_input, own_randomness
 from .._core.model.shared_copy import shared_weight_copy
-from .._core.tensors import full_precision
+from .._core.model.wrappers import module_at
+from .._core.tensors import backend_flag, full_precision
 from .examples import Example, tensors_in
 from .graph import CONSTANT, INPUT_INDEPENDENT, ZERO, Channels, Graph, Port, Work
-from .layers import rule_for
+from .layers import Mixing, rule_for
 from .operations import RULES, Call
 
 _MULTIPLYING = re.compile(
     r"linear|conv|mm$|matmul|einsum|attention|lstm|gru|rnn"
 )  # counting the rest is slow
+_DECIDED = "the forward pass branches on a value, and another branch may read them"
 _REVEALING = ("item", "tolist", "numpy", "bool", "int", "float", "index")
 
 
@@ -42,20 +44,41 @@ def trace(model: nn.Module, example: Example) -> Graph:
         with suppress(Exception):  # there, a model may want targets too
             trained.run(example)
     del graph.readings[counts[0] :], graph.constants[counts[1] :], graph.work[counts[2] :]
-    if evaluated.branches and (unseen := sorted(evaluated.unseen & trained.unseen)):
-        warnings.warn(
-            f"The model's forward reads a value from a tensor, and never ran {unseen[0]!r}. If another input "
-            "takes another branch, the channels that only this branch reads count as unread.",
-            stacklevel=2,
-        )
+    for path in sorted(evaluated.unseen & trained.unseen):
+        _keep_for(path, model, graph, evaluated.branches)
     return graph
+
+
+def _keep_for(path: str, model: nn.Module, graph: Graph, may_join: bool) -> None:
+    """A layer that never ran may read any channels that fit it, on another input."""
+    rule = rule_for(module_at(model, path))
+    assert rule is not None
+    tensor, axis = next(iter(rule.tensors("in" if isinstance(rule, Mixing) else "through").values()))
+    width = tensor.shape[axis]
+    for port, ids in graph.ports.items():
+        is_flattened = width % len(ids) == 0 and isinstance(rule, Mixing)
+        if port.side == "out" and (width == len(ids) or is_flattened or (may_join and len(ids) < width)):
+            graph.blocks.append((ids, f"{path!r} did not run on the example, and may read them"))
+
+
+@contextmanager
+def _counting() -> Iterator[FlopCounterMode]:
+    """It does not know the fused kernels of attention and of recurrent layers."""
+    with (
+        sdpa_kernel(SDPBackend.MATH),
+        backend_flag(torch.backends.mkldnn, "enabled", False),
+        backend_flag(torch.backends.cudnn, "enabled", False),
+        FlopCounterMode(display=False) as counter,
+    ):
+        yield counter
 
 
 class _Tracer(TorchFunctionMode):
     def __init__(self, graph: Graph, model: nn.Module) -> None:
         super().__init__()
         self._graph, self._model = graph, model
-        self._known = WeakIdKeyDictionary()
+        self._known, self._from_floats = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._has_decided = False  # by a value that follows the float inputs or the layers' outputs
         owners = [
             (path, m, t)
             for path, m in model.named_modules()
@@ -72,6 +95,8 @@ class _Tracer(TorchFunctionMode):
 
     def run(self, example: Example) -> None:
         (args, kwargs), self._examples = example.fresh(), example.size
+        floats = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.is_floating_point()]
+        self._from_floats.update(dict.fromkeys(floats, True))
         with self:
             outputs = self._model(*args, **kwargs)
         for channels in filter(None, map(self.known, tensors_in(outputs))):
@@ -97,13 +122,20 @@ class _Tracer(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         before = {id(tensor): self.known(tensor) for tensor in tensors}  # the call may write to them
-        counter = (
-            FlopCounterMode(display=False) if _MULTIPLYING.search(name) and not self._model.training else None
-        )
-        with counter or nullcontext():
+        with (
+            _counting()
+            if _MULTIPLYING.search(name) and not self._model.training
+            else nullcontext() as counter
+        ):
             result = func(*args, **kwargs)
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         self.branches |= name in _REVEALING and not results
+        if any(tensor in self._from_floats for tensor in tensors):
+            self._from_floats.update(dict.fromkeys(results, True))
+            self._has_decided |= name in _REVEALING and not results
+        if self._has_decided:  # on another input, anything may come next
+            self._graph.blocks += [(channels.flat, _DECIDED) for channels, _ in self._known.values()]
+            self._known.clear()
         if not results and name not in (*_REVEALING, "setitem"):
             return result
         call = Call(self._graph, lambda value: before.get(id(value)), func, name, args, kwargs, results)
@@ -133,7 +165,7 @@ class _Tracer(TorchFunctionMode):
                 channels = channels._replace(
                     states=channels.states.where(~is_even, (first == 0).cpu() * (ZERO - CONSTANT) + CONSTANT)
                 )
-            self._known[result] = channels, result._version
+            self._known[result], self._from_floats[result] = (channels, result._version), True
             if is_made:
                 self._graph.constants.append(channels.ids[channels.states >= INPUT_INDEPENDENT].numpy())
 
