@@ -1,10 +1,11 @@
-import re
 import warnings
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torchvision.models import get_model, list_models
 
 import torchreg
 from tests.support import assert_values, mlp, parameter
@@ -135,13 +136,31 @@ def test_a_computed_weight_is_penalised_as_the_layer_uses_it(rewrite):
     assert value.item() == pytest.approx(layer.eval()(torch.eye(4)).abs().sum().item(), rel=1e-5)
 
 
-def test_a_parameter_that_its_authors_exempt_is_named():
+def test_a_parameter_that_its_authors_exempt_is_left_out():
     import timm
 
     vit = timm.models.VisionTransformer(img_size=8, patch_size=8, embed_dim=4, depth=1, num_heads=1)
     (model := nn.ModuleDict({"vit": vit, "scan": nn.Linear(2, 2)}))["scan"].weight._no_weight_decay = True
     exempt = ["vit.cls_token", "vit.pos_embed", "scan.weight"]
-    with pytest.warns(UserWarning, match=re.escape(f"exclude={exempt}")):
-        torchreg.L2()(model)
-    with warnings.catch_warnings(action="error"):
-        torchreg.L2(exclude=exempt)(model), torchreg.L2(include="vit.*")(model)
+    assert not set(exempt) & {*names(model), *names(model, norms=True)}
+    assert names(model, include=exempt) == exempt
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 1), (1, 1, 4), (1, 4), (4, 1)])
+def test_a_vector_with_added_axes_is_a_scale(shape):
+    (model := nn.Sequential(nn.Linear(4, 1), nn.Conv2d(4, 1, 1))).scale = nn.Parameter(torch.ones(shape))
+    assert names(model) == ["0.weight", "1.weight"] and "scale" in names(model, norms=True)
+
+
+FAMILIES = {
+    name.rstrip("0123456789").split("_")[0]: name for name in reversed(list_models(torchvision.models))
+}
+
+
+@pytest.mark.parametrize("name", [name for family, name in FAMILIES.items() if family != "regnet"])
+def test_of_a_torchvision_model_it_takes_the_layers_weights(name):
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        model = get_model(name, **{"init_weights": False} if name in ("googlenet", "inception_v3") else {})
+    layers = {f"{path}.weight" for path, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
+    others = {name.rpartition(".")[2] for name in set(names(model)) ^ layers}
+    assert others <= {"in_proj_weight", "pos_embedding"}

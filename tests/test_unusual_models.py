@@ -120,8 +120,8 @@ class Equalised(nn.Linear):
 
 
 @pytest.mark.parametrize("layer", [lambda: StdConv2d(2, 3, 3), lambda: Equalised(3, 3)])
-def test_a_layer_that_uses_its_weight_differently_is_named(layer):
-    with pytest.warns(UserWarning, match=f"{type(layer := layer()).__name__} has its own forward"):
+def test_a_layer_that_uses_its_weight_differently_is_refused(layer):
+    with pytest.raises(ValueError, match=f"{type(layer := layer()).__name__} has its own forward"):
         torchreg.SpectralNorm()(layer)
 
 
@@ -138,7 +138,7 @@ def test_a_parametrized_layer_keeps_its_axes():
 def test_stacked_experts_equal_separate_layers(kind, mode, device):
     separate = nn.ModuleList(nn.Linear(5, 4, bias=False) for _ in range(3)).to(device)
     stack = nn.ParameterDict({"experts": torch.stack([layer.weight for layer in separate]).detach()})
-    with pytest.warns(UserWarning, match="stacked='experts'"):
+    with pytest.raises(ValueError, match="stacked='experts'"):
         kind()(stack)
     assert_close(kind(stacked="experts")(stack), kind()(separate))
     mode = "gradient" if kind in (torchreg.SpectralNorm, torchreg.Orthogonal) and mode == "proximal" else mode

@@ -24,9 +24,10 @@ def test_fisher_of_a_linear_model_has_a_closed_form():
     assert layer.weight.grad is None
 
 
-def test_fisher_warns_of_batches_of_different_sizes():
-    with pytest.warns(UserWarning, match="batch sizes that differ, from 1 to 4"):
-        torchreg.fisher(nn.Linear(1, 1), torch.ones(9, 1).split(4), lambda model, x: model(x).mean())
+def test_fisher_weights_batches_by_their_examples():
+    inputs = torch.tensor([1.0] * 8 + [10.0])[:, None]
+    found = torchreg.fisher(nn.Linear(1, 1), inputs.split(4), lambda model, x: model(x).mean())
+    assert found["weight"].item() == pytest.approx((8 * 1 + 1 * 100) / 9)
 
 
 @pytest.mark.parametrize("mode", ["gradient", "decoupled", "proximal"])

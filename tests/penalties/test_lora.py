@@ -101,7 +101,7 @@ def test_each_layer_can_have_its_own_bound():
     assert distances == pytest.approx([0.01, 0.01], rel=1e-3)
 
 
-def test_a_start_resumes_with_the_handle_and_its_loss_is_loud():
+def test_a_start_resumes_with_the_handle_and_its_loss_is_refused():
     def attached(model):
         return torchreg.attach(LoRANorm(), model, optim.SGD(model.parameters()))
 
@@ -111,8 +111,15 @@ def test_a_start_resumes_with_the_handle_and_its_loss_is_loud():
     second.load_state_dict(first.state_dict()), third.load_state_dict(first.state_dict())
     (resumed := attached(second)).load_state_dict(saved_and_loaded(handle.state_dict()))
     assert resumed.metrics()["LoRANorm/value"] == handle.metrics()["LoRANorm/value"] > 0
-    with pytest.warns(UserWarning, match="trained already"):
+    with pytest.raises(ValueError, match="trained already"):
         LoRANorm()(third)
+    torchreg.attach(LoRANorm(), third, optimizer := optim.SGD(third.parameters()))
+    with pytest.raises(ValueError, match="trained already"):
+        optimizer.step()
+
+
+def test_the_case_of_the_initialisation_does_not_matter():
+    assert LoRANorm()(adapted(init_lora_weights="Gaussian")) == 0
 
 
 def test_what_is_not_known_is_named():

@@ -8,14 +8,13 @@ from functools import partial
 from numbers import Real
 from typing import ClassVar, NamedTuple, Self
 
-import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_number
-from .._core.model.exemptions import warn_of_exemptions
 from .._core.model.selection import Catalogue, Patterns, Selector, as_patterns
 from .._core.model.sites import Site, Sites, Weight
 from .._core.model.slots import Slot
+from .._core.model.stock import refuse_stack
 from .._core.model.wrappers import Model, Resolved, as_model
 from .._core.stored import Unpickled
 from .._core.tensors import Scalar, add_up
@@ -53,15 +52,18 @@ class Penalty(Unpickled, nn.Module):
 
     Args:
         strength: λ, finite and not negative.
-        include: Globs on parameter names, or module types. By default, every trainable weight.
+        include: Globs on parameter names, or module types. By default, every trainable weight that
+            the model's authors do not exempt from weight decay.
         exclude: The same, to leave out.
         biases: Whether to penalise biases.
-        norms: Whether to penalise normalisation layers and other parameters of under two dimensions.
+        norms: Whether to penalise normalisation layers and other vectors, also those with added axes.
 
     Raises:
         TypeError: The strength is not a plain number, or a pattern is neither a glob nor a module type.
         ValueError: The strength is negative or not finite. When called: a pattern matches nothing.
     """
+
+    _needs_model: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -96,7 +98,7 @@ class Penalty(Unpickled, nn.Module):
 
     def select(self, model: Model) -> list[Weight]:
         """The chosen weights, each as (name, module, tensor)."""
-        sites = [slot.site() for slot in self._selector.slots(Catalogue(as_model(model))) if slot.trainable]
+        sites = [slot.site() for slot in self._selected(Catalogue(as_model(model))) if slot.trainable]
         return [Weight(site.name, site.layer, site.tensor) for site in sites]
 
     def __add__(self, other: "Penalty") -> "Sum":
@@ -130,9 +132,12 @@ class Penalty(Unpickled, nn.Module):
     def _check(self, model: Resolved) -> None:
         """Raises now what the first step would raise."""
 
+    def _selected(self, catalogue: Catalogue) -> list[Slot]:
+        return self._selector.slots(catalogue, exemptions=isinstance(self, WeightPenalty))
+
     def _slots(self, model: Resolved, catalogue: Catalogue) -> list[Slot]:
         if type(self).select is Penalty.select:
-            return self._selector.slots(catalogue)
+            return self._selected(catalogue)
         names = {weight.name for weight in self.select(model)}
         return [slot for slot in Selector(biases=True, norms=True).slots(catalogue) if slot.name in names]
 
@@ -166,6 +171,7 @@ class WeightPenalty(Penalty):
 
     smooth: ClassVar[bool] = False
     _elementwise: bool = False  # `value` can work on each shard alone
+    _reads_matrices: ClassVar[bool] = False
     _makes_zeros: ClassVar[bool] = True
     _takes_tensor_steps: ClassVar[bool] = True
 
@@ -190,15 +196,13 @@ class WeightPenalty(Penalty):
             return [Site(*weight, strength) for weight in self.select(model)]
         return [slot.site(strength) for slot in self._slots(model, catalogue) if slot.trainable]
 
-    def _slots(self, model: Resolved, catalogue: Catalogue) -> list[Slot]:
-        slots = super()._slots(model, catalogue)
-        if self._selector.include is None and not torch.compiler.is_compiling():
-            warn_of_exemptions(self, model, slots)
-        return slots
-
     def _term(self, use: Use) -> Term:
         is_plain_sum = type(self).omega is WeightPenalty.omega and type(self).forward is Penalty.forward
         return self._by_site(use) if is_plain_sum else super()._term(use)
+
+    def _check(self, model: Resolved) -> None:
+        for site in self._sites(model, Catalogue(model)) if self._reads_matrices else ():
+            refuse_stack(site, type(self).__name__)
 
     def _stack(self, stacked: Patterns) -> None:
         if stacked is not None:

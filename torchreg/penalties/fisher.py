@@ -1,26 +1,26 @@
 """How much each weight matters to a task."""
 
-import warnings
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from .._core.evaluation import Loss, ValidationLoss, examples_in
+from .._core.batches import Batch, examples_in
+from .._core.evaluation import Evaluator, Loss
 from .._core.model.running import own_randomness, runnable
 from .._core.model.wrappers import parameters_by_name
 from .._core.tensors import squared, upcast
 
 
 def fisher(model: nn.Module, batches: Iterable[object], loss: Loss) -> dict[str, Tensor]:
-    """The mean squared gradient over the batches, by parameter name: an `importance` for `L2SP`.
+    """The mean squared gradient of the batches, by parameter name: an `importance` for `L2SP`.
 
     With one example per batch, this is the diagonal of the empirical Fisher information. Larger batches
     give smaller values, which a larger strength makes up for.
 
     Args:
         model: It runs in eval mode, and is left as it is. Frozen parameters get zeros.
-        batches: Of the task to remember. They should be of one size, and it warns if not.
+        batches: Of the task to remember. Each counts by its examples.
         loss: `loss(model, batch)` gives one batch's loss.
 
     Raises:
@@ -35,20 +35,15 @@ def fisher(model: nn.Module, batches: Iterable[object], loss: Loss) -> dict[str,
     trained = {name: p for name, p in named.items() if p.requires_grad}
     if not trained:
         raise ValueError("fisher found no trainable parameter. Unfreeze the model first.")
-    weights, measured, sizes = list(trained.values()), ValidationLoss(module, loss, "fisher"), []
+    weights, evaluator, examples = list(trained.values()), Evaluator(module, loss, "fisher"), 0
     with torch.inference_mode(False), own_randomness(0, weights[0].device):
         totals = {name: torch.zeros_like(upcast(p).real) for name, p in named.items()}
         for batch in batches:
-            sizes.append(examples_in(batch))
-            for name, gradient in zip(trained, measured.with_gradient(batch, weights, 1.0)[1], strict=True):
+            examples += (size := examples_in(batch) or 1)
+            gradients = evaluator.gradient(Batch.of(batch, 1, None).copy, weights)[1]
+            for name, gradient in zip(trained, gradients, strict=True):
                 if gradient is not None:
-                    totals[name] += squared(upcast(gradient.to_dense()))
-    if not sizes:
+                    totals[name] += size * squared(upcast(gradient.to_dense()))
+    if not examples:
         raise ValueError("fisher got no batches. Pass a DataLoader or a list with at least one.")
-    if len(known := sorted({size for size in sizes if size})) > 1:
-        warnings.warn(
-            f"fisher got batch sizes that differ, from {known[0]} to {known[-1]}, and a small batch's "
-            "squared gradient outweighs a large one's. Use batch_size=1, or drop_last=True.",
-            stacklevel=2,
-        )
-    return {name: total / len(sizes) for name, total in totals.items()}
+    return {name: total / examples for name, total in totals.items()}

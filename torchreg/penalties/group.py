@@ -17,7 +17,7 @@ from .._core.linalg.groups import group_norms, shrink_groups, shrink_groups_unev
 from .._core.model.layouts import DENSE
 from .._core.model.selection import Patterns
 from .._core.model.sites import Site, Sites
-from .._core.model.stock import check_layer
+from .._core.model.stock import refuse_stack
 from .._core.model.wrappers import Resolved
 from .._core.step_size import StepSize
 from .._core.tensors import Scalar, add_up, is_sharded, local, upcast
@@ -39,6 +39,8 @@ class GroupLasso(WeightPenalty):
     >>> GroupLasso(0.5**0.5)(torch.tensor([[0.0, 0.0], [3.0, 4.0]]))
     tensor(5.)
     """
+
+    _reads_matrices = True
 
     def __init__(
         self,
@@ -104,7 +106,7 @@ class GroupLasso(WeightPenalty):
 
     def _as_dense(self, site: Site, tensor: Tensor) -> Tensor:
         """A matrix laid out like nn.Linear's, whose groups are this layer's."""
-        check_layer(site, type(self).__name__)
+        refuse_stack(site, type(self).__name__)
         groups = site.layout.to_rows(tensor, self.by)
         return groups if self.by == "output" else groups.T
 
@@ -134,6 +136,7 @@ class GroupLasso(WeightPenalty):
         return term._replace(projections=projections, norm=Norm(1, _omegas, self.by))
 
     def _check(self, model: Resolved) -> None:
+        super()._check(model)
         for weight in self.select(model) if self.groups else ():
             self._bundles(len(as_rows(Site(*weight), weight.tensor, self.by)))
         if self.by == "input" or not isinstance(model, nn.Module):
@@ -232,7 +235,7 @@ def _units_of(site: Site, by: str) -> _Units | None:
     is_plain = tensor.dtype in (torch.float32, torch.float64) and tensor.ndim > 1 and not is_sharded(tensor)
     if not is_plain or tensor.numel() == 0 or (axis == 1 and layout.groups > 1):
         return None
-    check_layer(site, "GroupLasso")
+    refuse_stack(site, "GroupLasso")
     others = [each for each in range(tensor.ndim) if each != axis]
     return _Units(others, site.strength * math.sqrt(tensor.numel() / tensor.shape[axis]))
 

@@ -1,6 +1,5 @@
 """How far low-rank adapters have moved their layers."""
 
-import warnings
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -18,6 +17,7 @@ from .base import Penalty, Use
 
 Factors = dict[str, Tensor]
 
+_UNKNOWN = "unknown"  # marks a start that only stands in until a state is loaded
 # By layer and adapter, so that every instance measures from the same start.
 _starts: WeakKeyDictionary[nn.Module, dict[str, Factors]] = WeakKeyDictionary()
 
@@ -30,8 +30,11 @@ class LoRANorm(Penalty):
     is formed. A layer counts if one of its factors is selected, and a disabled adapter counts 0.
 
     Raises:
-        ValueError: When called: the model has no selected LoRA adapter, or a variant that is not known.
+        ValueError: When called: the model has no selected LoRA adapter, or a variant that is not known, or
+            such a start that has trained before a LoRANorm saw it.
     """
+
+    _needs_model = True
 
     def omega(self, model: Model) -> Tensor:
         model = as_model(model)
@@ -56,7 +59,7 @@ class LoRANorm(Penalty):
     def _term(self, use: Use) -> Term:
         if use.estimation is not None and isinstance(use.model, nn.Module):
             for adapter in (adapter for adapters in self._layers(use.model) for adapter in adapters):
-                _start(adapter, use.estimation(self).kept)
+                _start(adapter, use.estimation(self).kept, is_used=False)
 
         def project(together: bool, sites: Sites, bound: float) -> None:
             layers, kept = self._layers(use.model), use.estimation(self).kept if use.estimation else None
@@ -70,33 +73,37 @@ class LoRANorm(Penalty):
         )
 
 
-def _start(adapter: Adapter, kept: Kept | None) -> Factors | None:
-    """`kept` is a hook's state, which has the last word once it is loaded."""
+def _start(adapter: Adapter, kept: Kept | None, is_used: bool = True) -> Factors | None:
+    """`kept` is a hook's state, which has the last word once it is loaded, and has until the first step."""
     if not adapter.has_a_start:
         return None
     starts, factors = _starts.setdefault(adapter.layer, {}), adapter.factors()
-    start = (kept or {}).get(adapter.key) or starts.get(adapter.name)
+    start = (kept or {}).get(adapter.key)
+    if start is None or _UNKNOWN in start:
+        start = starts.get(adapter.name) or start
     if start is None:
         with torch.inference_mode(False):
             start = {name: gather(factor.detach()).clone() for name, factor in factors.items()}
-        if kept is None:
-            _warn_if_trained(adapter, start)
-    starts[adapter.name] = start = {name: tensor.to(factors[name].device) for name, tensor in start.items()}
+            start |= {_UNKNOWN: torch.ones(())} if _has_trained(start) else {}
+    start = {name: tensor.to(factors["A"].device) for name, tensor in start.items()}
     if kept is not None:
         kept[adapter.key] = start
+    if _UNKNOWN not in start:
+        starts[adapter.name] = start
+    elif kept is None or (
+        is_used and (torch.is_grad_enabled() or not gather(factors["B"]).equal(start["B"]))
+    ):
+        raise ValueError(
+            f"The {adapter.initialisation} adapter has trained already, so LoRANorm cannot tell where it began. "
+            "Call the penalty once before loading the checkpoint, or attach it and load the handle's state."
+        )
     return start
 
 
-def _warn_if_trained(adapter: Adapter, start: Factors) -> None:
+def _has_trained(start: Factors) -> bool:
     """These starts come from a decomposition, so B's columns are orthogonal at first."""
     columns = nn.functional.normalize(upcast(start["B"]).flatten(1), dim=0)
-    if (columns.T @ columns).triu(1).abs().max() > max(1e-3, 4 * torch.finfo(start["B"].dtype).eps):
-        warnings.warn(
-            f"The {adapter.initialisation} adapter seems to have trained already, and LoRANorm measures from "
-            "where it is now. Call the penalty once before loading the checkpoint, or attach it and load the "
-            "handle's state.",
-            stacklevel=2,
-        )
+    return bool((columns.T @ columns).triu(1).abs().max() > max(1e-3, 4 * torch.finfo(start["B"].dtype).eps))
 
 
 def _distance(adapters: list[Adapter], kept: Kept | None) -> Tensor:

@@ -7,12 +7,14 @@ from .._core.linalg.singular import singular_values
 from .._core.model.layouts import DENSE
 from .._core.model.selection import Patterns
 from .._core.model.sites import Site
-from .._core.model.stock import check_layer
+from .._core.model.stock import refuse_stack
 from .._core.tensors import Scalar, squared, upcast
 from .base import WeightPenalty
 
 
 class _OnMatrix(WeightPenalty):
+    _reads_matrices = True
+
     def __init__(
         self,
         strength: float = 1.0,
@@ -27,11 +29,11 @@ class _OnMatrix(WeightPenalty):
         self._stack(stacked)
 
     def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
-        check_layer(site, type(self).__name__)
+        refuse_stack(site, type(self).__name__)
         return self.value(site.layout.to_rows(tensor))
 
     def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
-        check_layer(site, type(self).__name__)
+        refuse_stack(site, type(self).__name__)
         return site.layout.from_rows(self.prox(site.layout.to_rows(tensor), step), tensor.shape)
 
 

@@ -42,6 +42,8 @@ class L2SP(WeightPenalty):
     4.0
     """
 
+    _needs_model = True
+
     smooth = True
     _elementwise = True
     _makes_zeros = False

@@ -10,6 +10,7 @@ from .._core.model.calls import convolutions_of, trace_calls
 from .._core.model.running import runnable
 from .._core.model.selection import Patterns
 from .._core.model.sites import Site
+from .._core.model.stock import refuse_own_forward
 from .._core.model.wrappers import Resolved
 from .._core.terms.memory import Estimation, Memory
 from .._core.terms.spectral import Calls, Spectra
@@ -32,7 +33,8 @@ class SpectralNorm(WeightPenalty):
             such as a mixture's experts. Each matrix counts as a layer.
 
     Raises:
-        ValueError: When called with an `input_shape`: the model does not run on it, or is sharded.
+        ValueError: When called with an `input_shape`: the model does not run on it, or is sharded. Or a
+            weight is a stack that `stacked` does not name, or its layer applies it in a way of its own.
 
     >>> layer = nn.Conv2d(1, 1, 3, padding=1)
     >>> _ = nn.init.ones_(layer.weight)
@@ -42,6 +44,8 @@ class SpectralNorm(WeightPenalty):
     8.291
     3.0
     """
+
+    _reads_matrices = True
 
     def __init__(
         self,
@@ -113,7 +117,10 @@ class SpectralNorm(WeightPenalty):
         return dict(zip(layers, cache["calls"], strict=True))
 
     def _check(self, model: Resolved) -> None:
+        super()._check(model)
         self._calls(model)
+        for weight in self.select(model) if self.conv == "operator" else ():
+            refuse_own_forward(Site(*weight))
 
     def _options(self) -> dict[str, object]:
         options = {"squared": self.squared, "conv": self.conv, "input_shape": self.input_shape}

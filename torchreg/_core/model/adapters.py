@@ -74,7 +74,7 @@ def adapters_by_layer(model: nn.Module) -> Iterator[list[Adapter]]:
             continue
         names = getattr(layer, "merged_adapters", None) or layer.active_adapters
         adapters = [
-            Adapter(path, layer, name, getattr(configs.get(name), "init_lora_weights", True))
+            Adapter(path, layer, name, _initialisation(configs.get(name)))
             for name in names
             if name in layer.lora_A or name in layer.lora_embedding_A
         ]
@@ -88,12 +88,18 @@ def adapters_by_layer(model: nn.Module) -> Iterator[list[Adapter]]:
             yield adapters
 
 
+def _initialisation(config: object) -> str | bool:
+    """PEFT ignores its case."""
+    value = getattr(config, "init_lora_weights", True)
+    return value.lower() if isinstance(value, str) else value
+
+
 def _unknown(adapter: Adapter, count: int) -> str | None:
     layer = adapter.layer
     variant = getattr(layer, "lora_variant", {}).get(adapter.name)
     if variant is not None and not _VARIANTS.fullmatch(type(variant).__name__):
         return type(variant).__name__
-    if adapter.has_a_start and not _REWRITING.fullmatch(str(adapter.initialisation).lower()):
+    if adapter.has_a_start and not _REWRITING.fullmatch(str(adapter.initialisation)):
         return f"init_lora_weights={adapter.initialisation!r}"
     if adapter.magnitude() is None:
         return None

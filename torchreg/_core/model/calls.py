@@ -10,7 +10,7 @@ from ..linalg.convolution import Convolution
 from .layouts import CONVOLUTIONS
 from .running import run_example
 from .shared_copy import shared_weight_copy
-from .stock import geometry_of, has_own_forward, warn_of_own_forward
+from .stock import geometry_of, has_own_forward
 
 _Shapes = tuple[torch.Size, torch.Size]
 
@@ -36,8 +36,6 @@ def trace_calls(model: nn.Module, input_shape: tuple[int, ...]) -> list[list[Con
 
 
 def _geometry(layer: nn.Module, shapes: _Shapes) -> Convolution:
-    if has_own_forward(layer):
-        if (own := geometry_of(layer, tuple(shapes[0]))) is not None:
-            return own
-        warn_of_own_forward(layer, "SpectralNorm")
+    if has_own_forward(layer) and (own := geometry_of(layer, tuple(shapes[0]))) is not None:
+        return own
     return Convolution.of_layer(layer).between(*shapes)

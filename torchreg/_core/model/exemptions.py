@@ -1,35 +1,20 @@
 """Parameters that a model's authors have marked as exempt from weight decay."""
 
-import warnings
 from fnmatch import fnmatchcase
-from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
 
 from .slots import Slot
-from .wrappers import Resolved
-
-_checked: WeakKeyDictionary[nn.Module, WeakSet[nn.Module]] = WeakKeyDictionary()
-
-
-def warn_of_exemptions(penalty: nn.Module, model: Resolved, slots: list[Slot]) -> None:
-    """Once for each penalty and model."""
-    if not isinstance(model, nn.Module) or penalty in _checked.setdefault(model, WeakSet()):
-        return
-    _checked[model].add(penalty)
-    if names := [slot.name for slot in slots if slot.trainable and is_exempt(slot)]:
-        warnings.warn(
-            f"{type(penalty).__name__} selects parameters that the model's authors exempt from weight decay. "
-            f"Pass exclude={names!r}, or choose the weights with include.",
-            stacklevel=2,
-        )
 
 
 def is_exempt(slot: Slot) -> bool:
     """By timm's methods on any module around it, or by the attributes that Mamba and S4 set."""
-    path = slot.name.split(".")
-    if any(_lists(owner, ".".join(path[depth:])) for depth, owner in enumerate(slot.owners)):
-        return True
+    for depth, owner in enumerate(slot.owners):
+        is_listing = hasattr(type(owner), "no_weight_decay") or hasattr(
+            type(owner), "no_weight_decay_keywords"
+        )
+        if is_listing and _lists(owner, slot.name.split(".", depth)[-1]):
+            return True
     return any(
         getattr(p, "_no_weight_decay", False) or getattr(p, "_optim", {}).get("weight_decay") == 0
         for p in slot.parameters.values()

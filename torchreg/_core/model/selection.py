@@ -7,7 +7,8 @@ from functools import cache, lru_cache
 
 from torch import nn
 
-from .slots import Slot, find_slots
+from .exemptions import is_exempt
+from .slots import Slot, find_slots, is_normalisation
 from .wrappers import Resolved
 
 Pattern = type[nn.Module] | str
@@ -84,14 +85,16 @@ class Selector:
         included = None if include is None else as_patterns("include", include)
         return cls(included, () if exclude is None else as_patterns("exclude", exclude), biases, norms)
 
-    def slots(self, catalogue: Catalogue) -> list[Slot]:
-        """The chosen slots, frozen ones too, with tied weights once."""
+    def slots(self, catalogue: Catalogue, exemptions: bool = False) -> list[Slot]:
+        """The chosen slots, frozen ones too, with tied weights once. `exemptions` are the authors'."""
         excluded = {index for p in self.exclude for index, _ in catalogue.matching("exclude", p)}
-        included = range(len(catalogue.places)) if self.include is None else self._included(catalogue)
+        everything = [index for index, (slot, *_) in enumerate(catalogue.places) if self._admits(slot)]
+        included = everything if self.include is None else self._included(catalogue)
         stacked = {index for p in self.stacked for index, _ in catalogue.matching("stacked", p)}
         firsts = {index: catalogue.places[index][0] for index in included if index not in excluded}
-        candidates = [replace(slot, stacked=True) if i in stacked else slot for i, slot in firsts.items()]
-        chosen = [slot for slot in candidates if self._admits(slot)]
+        chosen = [replace(slot, stacked=True) if i in stacked else slot for i, slot in firsts.items()]
+        if exemptions and self.include is None and catalogue.is_named:
+            chosen = [slot for slot in chosen if not is_exempt(slot)]
         for slot in chosen:
             if any(isinstance(p, nn.UninitializedParameter) for p in slot.parameters.values()):
                 raise ValueError(f"{slot.name!r} is lazy and has no values yet. Run one forward pass first.")
@@ -101,18 +104,25 @@ class Selector:
         included: set[int] = set()
         for pattern in self.include or ():
             matches = catalogue.matching("include", pattern)
-            if not any(self._admits(slot) for _, slot in matches):
+            admitted = [index for index, _ in matches if self._admits(catalogue.places[index][0])]
+            # A pattern that matches nothing else names such a vector on purpose.
+            admitted = admitted or [index for index, slot in matches if _is_bare_vector(slot)]
+            if not admitted:
                 first = matches[0][1]
                 raise ValueError(
                     f"include={pattern!r} matches only {first.kind}, such as {first.name!r}, "
                     f"which are left out by default. Pass {first.kind}=True."
                 )
-            included.update(index for index, _ in matches)
+            included.update(admitted)
         return sorted(included)
 
     def _admits(self, slot: Slot) -> bool:
         kind = slot.kind if len(slot.owners) > 0 else None
         return kind is None or getattr(self, kind)
+
+
+def _is_bare_vector(slot: Slot) -> bool:
+    return slot.is_disguised_vector and slot.kind == "norms" and not is_normalisation(slot.owners[-1])
 
 
 def as_patterns(option: str, patterns: object) -> tuple[Pattern, ...]:

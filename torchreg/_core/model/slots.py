@@ -15,6 +15,7 @@ from .wrappers import refuse_sharding, unwrap
 
 _NORM_LAYERS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _NORM_NAME = re.compile(r"Norm(\d[dD])?$")
+_WEIGHT_NAME = re.compile(r"(?i)weight|kernel|coef|theta|proj|lora_|^[a-z]?[uvw]\d*$|^w_|^\d+$")
 
 
 def is_normalisation(layer: nn.Module) -> bool:
@@ -47,7 +48,23 @@ class Slot:
         flat = all(
             p.ndim < 2 and not isinstance(p, nn.UninitializedParameter) for p in self.parameters.values()
         )
-        return "norms" if flat else None
+        return "norms" if flat or self.is_disguised_vector else None
+
+    @property
+    def is_disguised_vector(self) -> bool:
+        """A scale of shape (C, 1, 1) or a token of (1, 1, C), unlike a layer's weight with one row."""
+        tensor, layer = self.parameters.get(self.attribute), self.owners[-1]
+        if tensor is None or isinstance(tensor, nn.UninitializedParameter) or tensor.ndim < 2:
+            return False
+        if (
+            tensor.numel() != max(tensor.shape)
+            or hasattr(layer, "kernel_size")
+            or isinstance(layer, nn.Bilinear)
+        ):
+            return False
+        return tensor.ndim > 2 or not _WEIGHT_NAME.search(
+            self.name if "lora_" in self.name else self.attribute
+        )
 
     @property
     def names(self) -> list[str]:

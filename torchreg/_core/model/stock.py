@@ -1,7 +1,6 @@
 """Whether a layer uses its weight as the stock layer does."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -27,31 +26,29 @@ def has_own_forward(layer: nn.Module | None) -> bool:
     )
 
 
-def check_layer(site: Site, penalty: str) -> None:
-    """Warns once for each layer whose weight may not be the matrix that it seems."""
+def refuse_stack(site: Site, penalty: str) -> None:
+    """Flattened, a stack of matrices would give another quantity."""
     layer, tensor = site.layer, site.tensor
+    is_kernel = layer is None or hasattr(layer, "kernel_size")
+    if tensor.ndim == 3 and len(tensor) > 1 and not (is_kernel or site.stacked):
+        raise ValueError(
+            f"{penalty} needs a matrix or a kernel, and {site.name!r} has the shape {tuple(tensor.shape)}. If it "
+            f"is a stack of matrices, such as experts, pass stacked={site.name!r}. If not, exclude it."
+        )
+
+
+def refuse_own_forward(site: Site) -> None:
+    """For the norm of a layer as an operator. A sharded layer cannot be tried."""
+    layer = site.layer
     if layer is None or type(layer) in (nn.Linear, *CONVOLUTIONS) or torch.compiler.is_compiling():
         return
-    if tensor.ndim == 3 and len(tensor) > 1 and not hasattr(layer, "kernel_size"):
-        if layer not in _checked:
-            warnings.warn(
-                f"{penalty} flattens {site.name!r}, of shape {tuple(tensor.shape)}, into one matrix. If it "
-                f"is a stack of matrices, such as experts, pass stacked={site.name!r}. If not, exclude it.",
-                stacklevel=2,
+    if layer not in _checked and not (under_transform() or any(map(is_sharded, layer.parameters()))):
+        if has_own_forward(layer) and not _acts_as_stock(shared_weight_copy(layer)):
+            raise ValueError(
+                f"{type(layer).__name__} has its own forward, which does not apply its weight as the stock layer "
+                'does. Exclude it, or pass conv="reshape" for the norm of the weight as it is stored.'
             )
         _checked.add(layer)
-    elif layer not in _checked and not under_transform():
-        _checked.add(layer)
-        if has_own_forward(layer) and (is_sharded(tensor) or not _acts_as_stock(shared_weight_copy(layer))):
-            warn_of_own_forward(layer, penalty)
-
-
-def warn_of_own_forward(layer: nn.Module, penalty: str) -> None:
-    warnings.warn(
-        f"{type(layer).__name__} has its own forward, which does not apply its weight as the stock layer "
-        f"does. {penalty} measures the weight as stored. Exclude the layer, or use a parametrization.",
-        stacklevel=2,
-    )
 
 
 def _acts_as_stock(layer: Any) -> bool:

@@ -13,7 +13,7 @@ from ..linalg.operators import Matrix, Operator, UnboundedConvolution, operator_
 from ..linalg.power import Estimate, estimate, spectral_norms
 from ..model.layouts import CONVOLUTIONS, DENSE
 from ..model.sites import Site, Sites
-from ..model.stock import check_layer
+from ..model.stock import refuse_own_forward, refuse_stack
 from ..tensors import (
     Scalar,
     add_scaled_,
@@ -66,7 +66,9 @@ class Spectra:
 
     def _operators(self, site: Site, calls: Calls) -> dict[str, Operator]:
         """One operator for each input size that the layer meets."""
-        check_layer(site, "SpectralNorm")
+        refuse_stack(site, "SpectralNorm")
+        if self._options.conv == "operator":
+            refuse_own_forward(site)
         name, layer, tensor = site.name, site.layer, upcast(gather(site.tensor))
         if tensor.ndim < 2 or (layer is None and not 3 <= tensor.ndim <= 5):
             return {name: Matrix(DENSE.to_rows(tensor))}
