@@ -79,28 +79,36 @@ def test_pruning_sees_a_gradient_and_refuses_a_write():
     "average",
     [callbacks.EMAWeightAveraging, lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)],
 )
-def test_averaging_keeps_held_zeros_and_warns_of_others(average):
+def test_averaging_keeps_held_zeros_and_refuses_others(average):
     options = {"max_steps": -1, "max_epochs": 4}
     held = Regularize(L1(), mode="proximal", schedule=TargetSparsity(0.5, hold=True, steps=10))
     trainer(held, average(), **options).fit(task := Tuned())
     assert torchreg.sparsity(task) == pytest.approx(0.5, abs=0.002)
-    with pytest.warns(UserWarning, match="averaged .* zeros away"):
+    with pytest.raises(ValueError, match="average .* zeros away"):
         trainer(Regularize(L1(0.1), mode="proximal"), average(), **options).fit(Tuned())
 
 
-@pytest.mark.parametrize(
-    "search",
-    [
-        lambda tuner, task: tuner.lr_find(task, num_training=3, update_attr=False),
-        lambda tuner, task: tuner.scale_batch_size(task, max_trials=1, max_val=1),
-    ],
-)
-def test_a_finder_says_that_it_runs_without_the_penalty(search, tmp_path):
-    fitter = trainer(callback := Regularize(L2(0.05)), default_root_dir=tmp_path)
-    with pytest.warns(UserWarning, match="Finder runs without"):
-        search(Tuner(fitter), task := Tuned())
+def test_the_search_for_a_learning_rate_sees_the_penalty(tmp_path):
+    class ByHand(Tuned):
+        def training_step(self, batch, index):
+            return super().training_step(batch, index) + (term := L2(5.0)(self)) - term.detach()
+
+    curves = []
+    for task, ours in ((Tuned(), []), (ByHand(), []), (Tuned(), [callback := Regularize(L2(5.0))])):
+        fitter = trainer(*ours, default_root_dir=tmp_path)
+        curves.append(
+            Tuner(fitter).lr_find(task, min_lr=0.01, num_training=8, update_attr=False).results["loss"]
+        )
+    assert curves[0] != pytest.approx(curves[2], rel=1e-3) and curves[1] == pytest.approx(curves[2], rel=1e-4)
     fitter.fit(task)
     assert callback.handles[0].step == 6
+
+
+def test_the_search_for_a_batch_size_says_that_it_runs_alone(tmp_path):
+    with pytest.warns(UserWarning, match="Finder runs without"):
+        Tuner(trainer(Regularize(L2(0.05)), default_root_dir=tmp_path)).scale_batch_size(
+            Tuned(), max_trials=1, max_val=1
+        )
 
 
 def test_a_pause_lasts():
@@ -112,7 +120,7 @@ def test_a_pause_lasts():
     assert callback.handles[0].paused and callback.handles[0].step == 2
 
 
-def test_handles_outlast_a_validation_and_lost_state_is_loud(tmp_path):
+def test_handles_outlast_a_validation_and_lost_state_is_refused(tmp_path):
     class Validated(Task):
         def validation_step(self, batch, index): ...
 
@@ -120,5 +128,9 @@ def test_handles_outlast_a_validation_and_lost_state_is_loud(tmp_path):
     fitter.save_checkpoint(path := tmp_path / "last.ckpt")
     fitter.validate(task, DataLoader(range(2)), ckpt_path=path, verbose=False)
     assert callback.handles[0].step == 6 and callback.handles[0].metrics()["L2/value"] > 0
-    with pytest.warns(UserWarning, match="no state of torchreg's 'renamed'"):
+    with pytest.raises(ValueError, match="former name"):
         trainer(Regularize(L2(), name="renamed"), max_steps=7).fit(Validated(), ckpt_path=path)
+    trainer(Regularize(L2()), new := Regularize(L1(), name="new"), max_steps=7).fit(
+        Validated(), ckpt_path=path
+    )
+    assert new.handles[0].step == 1

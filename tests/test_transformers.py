@@ -45,7 +45,8 @@ def test_auto_and_a_constraint_resume_exactly(tmp_path, bf16):
         fitted(resume_from_checkpoint=str(tmp_path / "checkpoint-3")),
     )
     assert_same_weights(unbroken, resumed, 0)
-    assert (first.step, first.strength) == (8, second.strength) and first.strength > 0
+    assert (first.step, first.strength) == (8, second.strength)
+    assert first.state_dict()["controller"] == second.state_dict()["controller"]
 
 
 def test_auto_needs_an_evaluation_set(tmp_path):
@@ -53,9 +54,11 @@ def test_auto_needs_an_evaluation_set(tmp_path):
         trainer(tmp_path, Regularize(torchreg.L2(), schedule=Auto()), evaluates=False).train()
 
 
-def test_importing_torchreg_imports_no_framework():
+def test_importing_torchreg_needs_torch_alone():
     check = (
-        "import sys, torchreg; assert not {'transformers', 'peft', 'lightning', 'pandas'} & set(sys.modules)"
+        "import sys; sys.modules.update(numpy=None, tqdm=None); import torchreg; assert torchreg.__version__; "
+        "assert not {'transformers', 'peft', 'lightning', 'pandas', 'scipy', 'triton', 'tensorboard'} "
+        "& set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 

@@ -49,10 +49,27 @@ def test_an_ordinary_checkpoint(tmp_path, options):
     assert_resumes(tmp_path / "checkpoint-3", **options)
 
 
-def test_a_checkpoint_without_our_state_is_loud(tmp_path):
+def test_a_new_callback_starts_and_a_renamed_one_is_refused(tmp_path):
     trainer(tmp_path, model=Regression()).train()
-    with pytest.warns(UserWarning, match="resumes at step 3, but the checkpoint has no state"):
-        holding(tmp_path).train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    holding(tmp_path).train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    renamed = trainer(tmp_path, Regularize(torchreg.L1(), name="other"), model=Regression())
+    with pytest.raises(ValueError, match="former name"):
+        renamed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-6"))
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_ctrl_c_leaves_no_hook_at_work(tmp_path, is_new):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    fitter = trainer(tmp_path, old := Regularize(torchreg.L2()), At(8, interrupt), model=Regression())
+    with pytest.raises(KeyboardInterrupt):
+        fitter.train()
+    first, fitter.args.max_steps = old.handles[0], 5
+    if is_new:
+        fitter.remove_callback(old), fitter.add_callback(Regularize(torchreg.L2()))
+    fitter.train()
+    assert (first.step, fitter.pop_callback(Regularize).handles[0].step) == (8, 5)
 
 
 def test_a_checkpoint_on_a_signal(tmp_path):
@@ -87,7 +104,7 @@ def test_what_a_push_to_the_hub_would_upload(tmp_path, monkeypatch):
     assert_resumes(tmp_path / "hub-3")
 
 
-def test_a_best_model_from_before_the_landing_is_loud(tmp_path):
+def test_a_best_model_from_before_the_landing_is_not_loaded(tmp_path):
     options = {
         "eval_strategy": "steps",
         "eval_steps": 3,
@@ -96,8 +113,8 @@ def test_a_best_model_from_before_the_landing_is_loud(tmp_path):
     }
     fitter = holding(tmp_path, steps=8, load_best_model_at_end=True, **options)
     fitter._determine_best_metric = lambda **_: vars(fitter.state).update(best_global_step=3)
-    with pytest.warns(UserWarning, match="load_best_model_at_end"):
-        fitter.train()
+    fitter.train()
+    assert torchreg.sparsity(fitter.model) == 0.3
 
 
 def fine_tuned(folder, *callbacks, **options):

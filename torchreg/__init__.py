@@ -7,6 +7,7 @@ from . import schedules
 from ._core.model.sites import Weight
 from ._core.optimizers.step_sizes import register_step_size
 from .auto.regularize import regularize
+from .curves import Curves
 from .hooks.constraint import constrain
 from .hooks.handle import Handle
 from .hooks.regularizer import attach
@@ -16,13 +17,16 @@ from .lipschitz.lower import lipschitz_lower_bound
 from .lipschitz.radius import certified_radius
 from .lipschitz.user_rules import register_lipschitz_rule
 from .measure import Summary, active, sparsity, summary
+from .penalties.activity import Activity
 from .penalties.base import Penalty, Sum, WeightPenalty
 from .penalties.box import Box
 from .penalties.certified import CertifiedLoss
+from .penalties.features import FeatureLasso
 from .penalties.fisher import fisher
 from .penalties.gradient import GradientPenalty
 from .penalties.group import GroupLasso
 from .penalties.lipschitz import Lipschitz
+from .penalties.logits import NegativeEntropy, ZLoss
 from .penalties.lora import LoRANorm
 from .penalties.matrix import Nuclear, Orthogonal
 from .penalties.mcp import MCP
@@ -43,16 +47,20 @@ __all__ = [
     "L2",
     "L2SP",
     "MCP",
+    "Activity",
     "Box",
     "CertifiedLoss",
     "ChannelLasso",
+    "Curves",
     "ElasticNet",
+    "FeatureLasso",
     "GradientPenalty",
     "GroupLasso",
     "Handle",
     "Lipschitz",
     "LoRANorm",
     "NMSparsity",
+    "NegativeEntropy",
     "Nuclear",
     "Orthogonal",
     "Penalty",
@@ -62,6 +70,7 @@ __all__ = [
     "Summary",
     "Weight",
     "WeightPenalty",
+    "ZLoss",
     "active",
     "attach",
     "certified_radius",

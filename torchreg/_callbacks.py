@@ -1,21 +1,27 @@
 """What the Lightning and Hugging Face callbacks share: options, labels, handles and their state."""
 
 import copy
+import os
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from ._core.checks import State, check_count
 from ._core.evaluation import Loss
+from ._core.stored import Unpickled
 from .auto import regularize as chosen
+from .auto.controller import held_out_for
 from .auto.default_penalties import TrainerHints
+from .curves import Curves
 from .hooks import constraint, regularizer
+from .hooks.best import BestWeights
 from .hooks.controller import Schedule
 from .hooks.handle import Handle
 from .hooks.hook import Hook, NoWeights, StillFrozen
+from .hooks.regularizer import Regularizer
 from .penalties.base import Penalty
 from .schedules import Auto, Controller
 
@@ -28,16 +34,18 @@ class Host(Protocol):
 
     def validation(self) -> Iterable[object]: ...
 
-    def loss(self, own: Loss | None, optimizer: Optimizer) -> Loss:
+    def training(self) -> Iterable[object]: ...
+
+    def loss(self, own: Loss | None, needs_gradient: bool) -> Loss:
         """The user's own or the trainer's, run on a batch as the trainer would."""
 
 
-class Core:
+class Core(Unpickled):
     """Attaches one handle per optimizer while training runs."""
 
     _DEFAULT_NAME: ClassVar[str]
     _OPTIMIZERS: ClassVar[int | None] = None  # how many the trainer can have
-    verbose = True
+    verbose, keep_best = True, False
     _is_waiting = False  # for frozen weights to join an optimizer
 
     def __init__(self, optimizer_index: int | None, name: str | None, verbose: bool) -> None:
@@ -95,13 +103,23 @@ class Core:
         if self._is_waiting and not (host.hints.thaws and isinstance(problem, StillFrozen)):
             raise problem
 
-    def _warn_of_lost_state(self, step: int) -> None:
-        warnings.warn(
-            f"Training resumes at step {step}, but the checkpoint has no state of torchreg's {self._label!r} "
-            "callback. It starts afresh: schedules restart, and zeros that were held are not. Resume from a "
-            "whole checkpoint, with the callback's name as it was.",
-            stacklevel=2,
-        )
+    def _refuse_lost_state(self, stored: Iterable[str], callbacks: Iterable[object]) -> None:
+        """For a callback that finds no state. If all stored ones have an owner, it is new, and just starts."""
+        owned = {each._key for each in callbacks if isinstance(each, Core)}
+        if orphans := [key for key in stored if key.startswith("torchreg[") and key not in owned]:
+            raise ValueError(
+                f"The checkpoint has the state of {orphans[0]}, which no callback takes, and none for {self._key}. "
+                "Its schedule and its zeros would be lost. Give the callback its former name."
+            )
+
+    @property
+    def _key(self) -> str:
+        # Until the unnamed instances are numbered, their keys only need to differ.
+        return f"torchreg[{self._label or id(self)}]"
+
+    def _best(self) -> BestWeights | None:
+        hooks = [hook for hook in self._hooks().values() if isinstance(hook, Regularizer)]
+        return next((hook.best for hook in hooks if hook.best is not None), None)
 
     def _finish(self, prints: bool) -> None:
         self._remove_all()
@@ -139,41 +157,60 @@ class Regularizing(Core):
         schedule: Schedule | None = None,
         precondition: bool = True,
         compile: bool = False,
+        cautious: bool = False,
+        keep_best: bool = False,
         optimizer_index: int | None = None,
         name: str | None = None,
         verbose: bool = True,
     ) -> None:
         if penalty is not None:
-            regularizer.check_options(penalty, mode, schedule)
-        elif mode != "gradient" or compile or not precondition or not isinstance(schedule, Auto | None):
+            regularizer.check_options(penalty, mode, schedule, cautious)
+        elif (
+            mode != "gradient"
+            or compile
+            or cautious
+            or not precondition
+            or not isinstance(schedule, Auto | None)
+        ):
             raise ValueError(
                 "Without a penalty, Regularize chooses the mode and steers λ itself. Pass a penalty, or "
-                "leave out mode, precondition, compile and any schedule but Auto."
+                "leave out mode, precondition, compile, cautious and any schedule but Auto."
             )
         super().__init__(optimizer_index, name, verbose)
-        self.penalty = penalty
+        self.penalty, self.cautious, self.keep_best = penalty, cautious, keep_best
         self.mode, self.schedule, self.precondition, self.compile = mode, schedule, precondition, compile
+
+    def _on_weights(self) -> Penalty | None:
+        return self.penalty
+
+    def _uses_defaults(self) -> bool:
+        """Whether its checks are on the trainer's own validation data and loss."""
+        return not (
+            isinstance(self.schedule, Auto) and (self.schedule.loss or self.schedule.validation is not None)
+        )
 
     def _attach(self, optimizer: Optimizer, host: Host) -> Handle:
         schedule = copy.deepcopy(self.schedule) if isinstance(self.schedule, Controller) else self.schedule
+        keeps = self.keep_best and self._best() is None  # one handle keeps the whole model
         if self.penalty is None and schedule is None:
             schedule = Auto(every=chosen.EVERY)
         if isinstance(schedule, Auto):
-            schedule.loss = host.loss(schedule.loss, optimizer)
+            schedule.loss = host.loss(schedule.loss, needs_gradient=True)
             if schedule.validation is None:
                 schedule.validation = host.validation()
             if self.penalty is None:
-                return chosen.chosen_for(host.model, optimizer, schedule, host.hints)
-        assert self.penalty is not None
-        return regularizer.attach(
-            self.penalty,
-            host.model,
-            optimizer,
-            mode=self.mode,
-            schedule=schedule,
-            precondition=self.precondition,
-            compile=self.compile,
-        )
+                return chosen.chosen_for(host.model, optimizer, schedule, host.hints, keeps)
+        penalty = self._on_weights()
+        assert penalty is not None
+        options = self.mode, schedule, self.precondition, self.compile, self.cautious
+        hook = Regularizer(penalty, host.model, optimizer, *options)
+        if keeps and isinstance(schedule, Auto):
+            hook.keep_best(lambda: schedule._held_out)
+        elif keeps:
+            hook.keep_best(
+                lambda: held_out_for(host.model, host.validation(), host.loss(None, False), "keep_best")
+            )
+        return Handle(hook)
 
 
 class Constraining(Core):
@@ -198,3 +235,55 @@ class Constraining(Core):
         return constraint.constrain(
             self.penalty, host.model, optimizer, bound=self.bound, per=self.per, equal=self.equal
         )
+
+
+class Drawing:
+    """What the `Curves` callbacks share."""
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] | None = "auto",
+        *,
+        loss: Loss | None = None,
+        test: Iterable[object] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        self.log_dir, self.loss, self.test, self.verbose = log_dir, loss, test, verbose
+        self._curves: Curves | None = None
+        self._saved: State | None = None
+        self._best: BestWeights | None = None
+
+    def _start(self, host: Host, callbacks: Iterable[object], folder: str | os.PathLike[str]) -> None:
+        """`folder` is the trainer's own."""
+        keepers = [each for each in callbacks if isinstance(each, Regularizing) and each._uses_defaults()]
+        self._best = (
+            next(filter(None, (each._best() for each in keepers)), None) if self.loss is None else None
+        )
+        self._curves = Curves(
+            host.model,
+            host.loss(self.loss, needs_gradient=False),
+            folder if self.log_dir == "auto" else self.log_dir,
+            train=host.training(),
+            validation=self._best.validation if self._best else host.validation(),  # type: ignore[arg-type]
+            test=self.test,
+        )
+        for split in self._curves._splits.values():
+            split.ranks = split.ranks or (distributed.group.WORLD if distributed.is_available() else None)
+        if self._saved is not None:
+            self._curves.load_state_dict(self._saved)
+
+    def _log(self, step: int) -> None:
+        if self._curves is not None and step not in [point.step for point in self._curves._points[-1:]]:
+            self._curves._log(step, None if self._best is None else self._best.step)
+
+    def report(self) -> str:
+        """As `torchreg.Curves.report`."""
+        return "Training has not begun." if self._curves is None else self._curves.report()
+
+    def _finish(self, prints: bool) -> None:
+        if prints and self.verbose:
+            print(f"torchreg: {self.report()}")
+
+    def __getstate__(self) -> dict[str, object]:
+        saved = self._saved if self._curves is None else self._curves.state_dict()
+        return vars(self) | {"_saved": saved, "_curves": None, "_best": None}

@@ -1,31 +1,32 @@
-"""Callbacks for the Hugging Face Trainer. Only this module needs transformers."""
+"""Callbacks for the Hugging Face Trainer. `import torchreg` does not import them."""
 
-import inspect
-import warnings
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ._callbacks import Constraining, Core, Regularizing
-from ._core.checks import State, check_state
-from ._core.evaluation import Loss
-from ._core.model.preserve import own_attributes
-from ._core.model.wrappers import as_model, parameters_by_name
+from ._callbacks import Constraining, Core, Drawing, Regularizing
+from ._core.checks import State, check_choice, check_state
+from ._core.model.selection import Patterns
 from ._core.optimizers.wrappers import unwrap_optimizer
-from ._core.stored import CALLBACK_FORMAT
-from ._core.tensors import gather, is_sharded
-from .auto.default_penalties import TrainerHints
+from ._core.stored import CALLBACK_FORMAT, CURVES_FORMAT
+from ._core.tensors import is_sharded
+from ._hugging_face import OutputTerm, TrainerHost, running_trainer
+from .hooks.controller import Schedule
 from .hooks.hook import Hook
+from .hooks.regularizer import Regularizer
+from .penalties.activity import check_on_tensors
+from .penalties.base import Penalty
+from .penalties.shrinkage import L2
 
-__all__ = ["Constrain", "Regularize"]
+__all__ = ["Constrain", "Curves", "Regularize"]
 
 _FILE = "torchreg.pt"
+_attached: "WeakSet[_Adapter]" = WeakSet()  # the Trainer tells no callback of Ctrl-C or an error
 
 
 class _Adapter(Core, TrainerCallback):
@@ -36,34 +37,63 @@ class _Adapter(Core, TrainerCallback):
 
     _OPTIMIZERS = 1
 
-    @property
-    def _key(self) -> str:
-        return f"torchreg[{self._label}]"
-
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        trainer, checkpoint = _running_trainer()
+        trainer, checkpoint = running_trainer()
         callbacks = trainer.callback_handler.callbacks
         # First in line, so that every reporter sees what `on_log` adds.
         trainer.callback_handler.callbacks = sorted(callbacks, key=lambda each: not isinstance(each, Core))
-        self._find_label(callbacks)
+        for each in callbacks:
+            if isinstance(each, Core):
+                each._find_label(callbacks)
         optimizer = unwrap_optimizer(parts["optimizer"]).core
-        saved = optimizer.param_groups[0].pop(self._key, None) or _in_file(checkpoint).get(str(self._label))
+        for other in [other for other in _attached if other is self or other not in callbacks]:
+            if other is self or any(hook.optimizer is optimizer for hook in other._hooks().values()):
+                other._remove_all()
+        group, in_file = optimizer.param_groups[0], _in_file(checkpoint)
+        saved = group.pop(self._key, None) or in_file.get(str(self._label))
         if state.global_step and not saved:
-            self._warn_of_lost_state(state.global_step)
-        self._attach_all([parts["optimizer"]], _Host(trainer), {"0": saved} if saved else {})
+            self._refuse_lost_state([*group, *(f"torchreg[{label}]" for label in in_file)], callbacks)
+        self._off_target_at = -1
+        self._start(trainer, parts["optimizer"], {"0": saved} if saved else {})
+        _attached.add(self)
+        self._act(False)
         # Such checkpoints have no optimizer state, or one that only keeps what it knows.
         self._needs_file = args.save_only_model or any(map(is_sharded, parts["model"].parameters()))
         self._folder = trainer._get_output_dir(getattr(trainer, "_trial", None))
-        if not self._needs_file:
+        if self._handles and not self._needs_file:
             hook = optimizer.register_state_dict_post_hook(partial(_store, self._key, self._hooks()[0]))
             self._hooks()[0].on_removal.append(hook.remove)
+
+    def _start(self, trainer: Trainer, optimizer: Optimizer, saved: State) -> None:
+        self._attach_all([optimizer], TrainerHost(trainer), saved)
+
+    def _act(self, is_acting: bool) -> None:
+        """Only within the Trainer's own steps, so that an interrupted run leaves nothing at work."""
+        for hook in self._hooks().values():
+            hook.skips_batch = not is_acting
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        self._act(True)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        self._act(False)
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        if self in _attached and (best := self._best()):
+            best.check()
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        if self._handles and "loss" in parts["logs"]:
+        if self in _attached and "loss" in parts["logs"]:
             parts["logs"].update(values := self._metrics(0))
             state.log_history[-1].update(values)
 
@@ -71,6 +101,8 @@ class _Adapter(Core, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: object
     ) -> None:
         folder = Path(self._folder, f"checkpoint-{state.global_step}")
+        if args.load_best_model_at_end:
+            self._forget_a_dense_best(state)
         for own in self._states().values() if self._needs_file else ():  # on every rank
             if args.should_save and folder.is_dir():
                 torch.save(
@@ -78,32 +110,30 @@ class _Adapter(Core, TrainerCallback):
                     folder / _FILE,
                 )
 
+    def _forget_a_dense_best(self, state: TrainerState) -> None:
+        """A checkpoint from before the target was reached must not be loaded at the end."""
+        hooks = [hook for hook in self._hooks().values() if isinstance(hook, Regularizer)]
+        if not all(hook.policy.is_on_target() for hook in hooks):
+            self._off_target_at = state.global_step
+        if (state.best_global_step or 0) <= self._off_target_at:
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        weights = parameters_by_name(as_model(parts["model"]))
-        if any(gather(weights[name])[mask].any() for name, mask in self._masks().items()):
-            warnings.warn(
-                "load_best_model_at_end has loaded weights from before their zeros were held, so the "
-                "model is not sparse. Turn it off, or evaluate only after the target has landed.",
-                stacklevel=2,
-            )
+        if self in _attached and (best := self._best()):
+            best.check_last()
+            best.load()
         self._finish(prints=state.is_world_process_zero)
+
+    def _remove_all(self) -> None:
+        super()._remove_all()
+        _attached.discard(self)
 
 
 def _store(key: str, hook: Hook, optimizer: Optimizer, state: State) -> None:
     """PyTorch loads a parameter group with all of its keys."""
     state["param_groups"][0][key] = hook.state_dict()
-
-
-def _running_trainer() -> tuple[Trainer, str | None]:
-    """With the checkpoint that it resumes from. A callback gets neither, so its callers are asked."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(frame.f_locals.get("self"), Trainer) and "resume_from_checkpoint" in frame.f_locals:
-            return frame.f_locals["self"], frame.f_locals["resume_from_checkpoint"]
-        frame = frame.f_back
-    raise RuntimeError("This callback runs only within Trainer.train(). Elsewhere, use torchreg.attach.")
 
 
 def _in_file(folder: Path | str | None) -> State:
@@ -112,43 +142,6 @@ def _in_file(folder: Path | str | None) -> State:
     state = torch.load(Path(folder, _FILE), map_location="cpu", weights_only=True)
     check_state("callback", state, CALLBACK_FORMAT, ("handles",))
     return state["handles"]
-
-
-class _Host:
-    hints = TrainerHints()
-
-    def __init__(self, trainer: Trainer) -> None:
-        assert trainer.model_wrapped is not None
-        self._trainer = trainer
-        self.model: nn.Module = trainer.model_wrapped
-
-    def validation(self) -> Iterable[object]:
-        data = self._trainer.eval_dataset
-        if data is None:
-            raise ValueError(
-                "Auto needs validation data. Give the Trainer an eval_dataset, or pass Auto(validation=...)."
-            )
-        loader = self._trainer.get_eval_dataloader(next(iter(data)) if isinstance(data, dict) else None)
-        # Reading Accelerate's own loader would disturb its count of accumulation steps.
-        return getattr(loader, "base_dataloader", loader)
-
-    def loss(self, own: Loss | None, optimizer: Optimizer) -> Loss:
-        return partial(_as_the_trainer_would, self._trainer, own)
-
-
-def _as_the_trainer_would(trainer: Trainer, loss: Loss | None, model: nn.Module, batch: State) -> Tensor:
-    with own_attributes(trainer), trainer.compute_loss_context_manager():
-        vars(trainer)["log"] = lambda *args, **kwargs: None
-        batch = trainer._prepare_inputs(batch)
-        if loss is not None:
-            return loss(model, batch)
-        compute: Any = trainer.compute_loss
-        parameters = inspect.signature(compute).parameters
-        if "num_items_in_batch" not in parameters and "kwargs" not in parameters:
-            return compute(model, batch)
-        return compute(
-            model, batch, num_items_in_batch=trainer._get_num_items_in_batch([batch], trainer.args.device)
-        )
 
 
 class Regularize(Regularizing, _Adapter):
@@ -160,6 +153,11 @@ class Regularize(Regularizing, _Adapter):
         schedule: Multiplies the strength. `Auto()` takes the first evaluation set and the Trainer's loss.
         precondition: As in `attach`.
         compile: As in `attach`.
+        cautious: As in `attach`.
+        keep_best: Ends `train` on the best of the weights and of their running average, as in `regularize`.
+        outputs: Puts the penalty on these modules' outputs, as `Activity` does, with the batch's
+            `attention_mask`. It is a mean over the whole step, however that is split.
+        per: With `outputs`: "token" or "example".
         optimizer_index: As in Lightning. The Trainer has only optimizer 0.
         name: The prefix of the logged values and the key in checkpoints; "penalty" by default.
         verbose: Prints `handle.report()` when training ends.
@@ -167,6 +165,67 @@ class Regularize(Regularizing, _Adapter):
     Raises:
         ValueError: When training starts: as in `attach`.
     """
+
+    _term: OutputTerm | None = None
+
+    def __init__(
+        self,
+        penalty: Penalty | None = None,
+        *,
+        mode: str = "gradient",
+        schedule: Schedule | None = None,
+        precondition: bool = True,
+        compile: bool = False,
+        cautious: bool = False,
+        keep_best: bool = False,
+        outputs: Patterns = None,
+        per: str = "example",
+        optimizer_index: int | None = None,
+        name: str | None = None,
+        verbose: bool = True,
+    ) -> None:
+        if outputs is not None:
+            if penalty is None or mode != "gradient" or schedule is not None or compile:
+                raise ValueError(
+                    "outputs= adds a term to the loss. Pass a penalty, and no mode, schedule or compile."
+                )
+            check_on_tensors(penalty)
+        options: dict[str, Any] = {
+            "mode": mode,
+            "schedule": schedule,
+            "precondition": precondition,
+            "compile": compile,
+        }
+        options |= {"cautious": cautious, "keep_best": keep_best, "optimizer_index": optimizer_index}
+        super().__init__(penalty, name=name, verbose=verbose, **options)
+        self.outputs, self.per = outputs, check_choice("per", per, ("example", "token"))
+
+    def _start(self, trainer: Trainer, optimizer: Optimizer, saved: State) -> None:
+        if self.outputs is None or self.keep_best:
+            super()._start(trainer, optimizer, saved)
+        if self.outputs is not None and self.penalty is not None:
+            self._term = OutputTerm(trainer, self.penalty, self.outputs, self.per)
+
+    def _on_weights(self) -> Penalty | None:
+        return self.penalty if self.outputs is None else L2(0.0)  # a handle for `keep_best` alone
+
+    def _act(self, is_acting: bool) -> None:
+        super()._act(is_acting)
+        if self._term is not None:
+            self._term.is_acting = is_acting
+
+    def _metrics(self, index: int) -> dict[str, float]:
+        if self._term is None:
+            return super()._metrics(index)
+        return {f"{self._label}/{type(self.penalty).__name__}/value": float(self._term.value)}
+
+    def _remove_all(self) -> None:
+        super()._remove_all()
+        if term := vars(self).pop("_term", None):
+            term.close()
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_term": None}
 
 
 class Constrain(Constraining, _Adapter):
@@ -184,3 +243,69 @@ class Constrain(Constraining, _Adapter):
     Raises:
         ValueError: When training starts: as in `constrain`.
     """
+
+
+class Curves(Drawing, TrainerCallback):
+    """`torchreg.Curves` on the Trainer's data and loss. It logs after each evaluation, or else each epoch.
+
+    Args:
+        log_dir: "auto" is `runs` in the Trainer's `output_dir`. With None, nothing is written.
+        loss: `loss(model, batch)`. By default, the Trainer's.
+        test: Batches of a third split.
+        verbose: Prints `report()` when training ends.
+
+    Raises:
+        ValueError: When training starts: as in `torchreg.Curves`, or there is no `eval_dataset`.
+    """
+
+    _is_training = False
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        # The log history is the one part of a checkpoint that every resume reads.
+        points = [
+            {"step": entry["step"], "scores": _scores(entry)} for entry in state.log_history if _scores(entry)
+        ]
+        self._saved, self._curves, self._is_training = {"format": CURVES_FORMAT, "points": points}, None, True
+        self._trainer = running_trainer()[0]
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        if trainer := vars(self).pop("_trainer", None):  # now `keep_best` has started
+            self._start(
+                TrainerHost(trainer), trainer.callback_handler.callbacks, Path(str(args.output_dir), "runs")
+            )
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        if self._is_training and self._curves is not None:
+            self._log(state.global_step)
+            if not state.log_history or state.log_history[-1].get("step") != state.global_step:
+                state.log_history.append({"step": state.global_step})
+            for split, scores in self._curves._points[-1].scores.items():
+                state.log_history[-1].update(
+                    {f"curves/{split}/{tag}": value for tag, value in scores.items()}
+                )
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        if args.eval_strategy == "no" or control.should_training_stop:
+            self.on_evaluate(args, state, control)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        self._is_training = False
+        self._finish(prints=state.is_world_process_zero)
+
+
+def _scores(entry: dict[str, float]) -> dict[str, dict[str, float]]:
+    scores: dict[str, dict[str, float]] = {}
+    for key in filter(lambda key: key.startswith("curves/"), entry):
+        _, split, tag = key.split("/", 2)
+        scores.setdefault(split, {})[tag] = entry[key]
+    return scores

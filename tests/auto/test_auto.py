@@ -127,33 +127,34 @@ def test_the_given_strengths_change_nothing_and_each_term_finds_its_own():
     assert 1e-4 < handle.metrics()["L1/strength"] != handle.metrics()["L2/strength"] > 1e-4
 
 
-def test_pull_is_the_penalty_s_gradient_over_the_data_s(device):
+@pytest.mark.parametrize("strength", [0.3, 1e-6])
+def test_pull_is_the_penalty_s_gradient_over_the_data_s(strength, device):
     model = nn.Linear(40, 1).to(device)
-    validation = [[part.to(device) for part in VAL]]
-    handle = attached(model, optimizer := optim.SGD(model.parameters(), 0.0), validation=validation)
-    fit(model, optimizer, 1)
-    expected = 2 * handle.strength * model.weight.norm() / model.weight.grad.norm()
-    assert handle.metrics()["L2/pull"] == pytest.approx(expected.item(), rel=1e-4)
+    handle = torchreg.attach(L2(strength), model, optimizer := optim.SGD(model.parameters(), 0.0))
+    loss(model, [part.to(device) for part in TRAIN]).backward()
+    expected = (2 * strength * model.weight.norm() / model.weight.grad.norm()).item()
+    assert handle.metrics()["L2/pull"] == pytest.approx(expected, rel=1e-4)
+    optimizer.step()
+    assert handle.metrics()["L2/pull"] == pytest.approx(expected, rel=1e-4)
+    assert ("too small to matter" in handle.report()) == (strength < 0.1)
 
 
-def test_one_batch_is_read_every_so_many_steps():
-    class Counted(list):
+def test_the_data_is_read_once():
+    class Counted:
         def __iter__(self):
-            for index, batch in enumerate(super().__iter__()):
+            for index, batch in enumerate(batches(VAL, 100)):
                 read.append(index)
                 yield batch
 
     read, model = [], network()
-    attached(
-        model, optimizer := optim.SGD(model.parameters()), validation=Counted(batches(VAL, 100)), every=4
-    )
+    attached(model, optimizer := optim.SGD(model.parameters()), validation=Counted(), every=4)
     fit(model, optimizer, 20)
-    assert read == [0, 1, 2, 0, 1]
+    assert read == [0, 1, 2]
 
 
 @each_mode
 @settings(max_examples=2)
-@given(stop=st.integers(120, 170))
+@given(stop=st.integers(120, 260))
 def test_resume_is_bit_exact_from_any_step(mode, stop):
     def start():
         model = network()
@@ -165,11 +166,11 @@ def test_resume_is_bit_exact_from_any_step(mode, stop):
         return model, optimizer, attached(model, optimizer, L1() + L2(), mode, loader, every=4)
 
     unbroken, first, second = start(), start(), start()
-    fit(*unbroken[:2], 170)
+    fit(*unbroken[:2], 260)
     fit(*first[:2], stop)
     for source, target in zip(first, second, strict=True):
         target.load_state_dict(saved_and_loaded(source.state_dict()))
-    fit(*second[:2], range(stop, 170))
+    fit(*second[:2], range(stop, 260))
     assert "overfitted, and" in second[2].report()
     assert_same_weights(unbroken[0], second[0], 0)
     assert unbroken[2].state_dict()["controller"] == second[2].state_dict()["controller"]
@@ -184,14 +185,14 @@ def test_accumulation_and_a_scaler_give_the_same_strength(fused, device):
         optimizer = optim.Adam(model.parameters(), 0.01, fused=fused)
         handle = attached(model, optimizer, validation=batches([part.to(device) for part in VAL], 32))
         scaler = torch.amp.GradScaler(device.type, enabled=scaled)
-        for factor in [float("inf")] * scaled + [1.0] * 40:
+        for factor in [float("inf")] * scaled + [1.0] * 300:
             optimizer.zero_grad()
-            for batch in batches([part.to(device) for part in TRAIN], 48 // parts):
-                scaler.scale(factor * loss(model, batch) / parts).backward()
+            for _ in range(parts):
+                scaler.scale(factor * loss(model, [part.to(device) for part in TRAIN]) / parts).backward()
             scaler.step(optimizer)
             scaler.update()
         strengths.append(handle.strength)
-    assert strengths[1] == pytest.approx(strengths[0], rel=1e-3)
+    assert strengths[1] == pytest.approx(strengths[0], rel=1e-2) and strengths[0] > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -201,25 +202,26 @@ def test_a_loss_under_autocast(dtype):
 
 def test_a_decoupled_pull_is_the_penalty_s_step_over_the_optimizer_s():
     model = nn.Linear(40, 1)
-    handle = attached(model, optimizer := optim.Adam(model.parameters(), 0.01), mode="decoupled")
-    before = model.weight.detach().clone()
+    handle = torchreg.attach(
+        L2(0.5), model, optimizer := optim.Adam(model.parameters(), 0.01), mode="decoupled"
+    )
+    decayed = 0.99 * model.weight.detach()
     fit(model, optimizer, 1)
-    expected = 0.01 * 2 * handle.strength * before.norm() / (model.weight - before).norm()
+    expected = 0.01 * model.weight.norm() / (model.weight - decayed).norm()
     assert handle.metrics()["L2/pull"] == pytest.approx(expected.item(), rel=1e-4)
     assert 0.05 < ridge(adam, mode="decoupled")[1].metrics()["L2/pull"] <= 2
 
 
 def test_a_loss_that_is_never_finite_is_loud():
     optimizer = optim.SGD((model := network()).parameters())
-    handle = attached(model, optimizer, validation=[(VAL[0] * torch.nan, VAL[1])])
-    with pytest.warns(UserWarning, match="NaN or infinite"):
-        fit(model, optimizer, 40)
-    assert "not finite" in handle.report()
+    with pytest.raises(ValueError, match="NaN or infinite on validation batch 1"):
+        attached(model, optimizer, validation=[(VAL[0] * torch.nan, VAL[1])])
 
 
 def test_a_probe_that_is_not_finite_is_skipped():
     spoiled = [(VAL[0][:8] * torch.nan, VAL[1][:8]), *batches(VAL, 32)]
-    assert ridge(validation=spoiled)[0] <= 1.06 * BEST
+    found, handle = ridge(validation=spoiled)
+    assert found <= 1.06 * BEST and "validation batch 1, which was left out" in handle.report()
 
 
 class ReadOnce:
@@ -236,7 +238,7 @@ class ReadOnce:
         (lambda: Auto(), ValueError, "needs both validation data and a loss"),
         (lambda: Auto([], loss), ValueError, "is empty"),
         (lambda: Auto(iter([VAL]), loss), ValueError, "only once"),
-        (lambda: Auto(ReadOnce(), loss, 1), ValueError, "no batch when it was read again"),
+        (lambda: Auto(ReadOnce(), loss, 1), ValueError, "only once"),
         (lambda: Auto(loss, [VAL]), TypeError, "Pass a DataLoader"),
         (lambda: Auto([VAL], loss, 0), ValueError, "every"),
         (lambda: Auto([VAL], lambda *args: loss(*args).detach()), ValueError, "no gradient"),

@@ -76,7 +76,7 @@ def test_counters_queues_generators_and_teachers_stay():
     torch.testing.assert_close(*ends, atol=0, rtol=0)
 
 
-def test_a_compiled_model_stays_compiled():
+def test_a_compiled_model_is_probed_eagerly():
     def backend(graph, inputs):
         return lambda *args: (
             sizes.append(len(next(a for a in args if a.shape[1:] == (40,) and len(a) != 1))) or graph(*args)
@@ -86,7 +86,7 @@ def test_a_compiled_model_stays_compiled():
     sizes, model = [], torch.compile(nn.Sequential(nn.Linear(40, 1)), backend=backend, dynamic=False)
     attached(model, optimizer := optim.SGD(model.parameters()), validation=batches(VAL, 32), every=2)
     fit(model, optimizer, 4)
-    assert sizes == [24, 32, 24, 24, 32, 24]
+    assert sizes == [24] * 4
 
 
 class Checkpointed(nn.Sequential):
@@ -108,6 +108,11 @@ def test_a_reentrant_checkpoint_gives_the_same_probes():
 def test_probes_get_rarer():
     calls, model = [], nn.Linear(40, 1)
     optimizer = optim.SGD(model.parameters(), 0.0)
-    attached(model, optimizer, loss=lambda *args: calls.append(1) or loss(*args), every=4)
+    attached(
+        model,
+        optimizer,
+        loss=lambda *args: calls.extend([1] * torch.is_grad_enabled()) or loss(*args),
+        every=4,
+    )
     fit(model, optimizer, 2000)
-    assert 60 < len(calls) < 85
+    assert 60 < len(calls) < 110

@@ -103,7 +103,7 @@ def test_the_report_tells_a_short_run_a_healthy_one_and_an_overfit_one_apart():
     assert "L2: off. FeatureLasso: off.\nNo overfitting was seen" in handle.report()
     optimizer.param_groups[0]["lr"] = 0.01
     fit(model, optimizer, 250)
-    assert f"L2: λ = {handle.metrics()['L2/strength']:.3g}." in handle.report()
+    assert f"L2: strength {handle.metrics()['L2/strength']:.3g}." in handle.report()
     assert "The model overfitted" in handle.report()
 
 

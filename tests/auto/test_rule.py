@@ -11,7 +11,7 @@ from benchmarks.suite import methods
 from benchmarks.suite.networks import dense
 from benchmarks.suite.tasks import TASKS
 from benchmarks.suite.training import loss, train
-from torchreg.auto.overfitting import Sample, overfits, underfits
+from torchreg.auto.overfitting import Check, Sample, overfits, underfits
 from torchreg.auto.search import Reading, Search
 
 
@@ -19,28 +19,30 @@ def history(steps=300, loss=lambda t: 1.0, gap=lambda t: 1.5 * math.log(t), over
     return [Sample(t, loss(t), gap(t), overconfidence * loss(t)) for t in range(4, steps, 4)]
 
 
+def growing(rate):
+    return lambda t: rate * math.log(t)
+
+
 @pytest.mark.parametrize(
     ("probes", "examples", "expected"),
     [
-        pytest.param(history(), 500, True, id="overfitting"),
-        pytest.param(history(steps=120), 500, False, id="too early"),
-        pytest.param(history(loss=lambda t: 1 / t), 500, False, id="still improving"),
-        pytest.param(history(gap=lambda t: 3.0), 500, False, id="shifted inputs"),
-        pytest.param(history(overconfidence=0.0), 500, False, id="noisier labels"),
-        pytest.param(history(gap=lambda t: 4 * math.log(t), overconfidence=0.0), 500, True, id="memorising"),
-        pytest.param(history(gap=lambda t: min(t / 4, 4)), 500, True, id="memorised at once"),
-        pytest.param(history(), 16, False, id="few examples"),
+        pytest.param(history(loss=growing(1)), 500, True, id="overfitting"),
+        pytest.param(history(steps=90, loss=growing(1)), 500, False, id="too early"),
+        pytest.param(history(loss=lambda t: 1 / t, gap=growing(4)), 500, False, id="still improving"),
+        pytest.param(history(loss=growing(1), gap=lambda t: 3.0), 500, False, id="shifted inputs"),
+        pytest.param(history(gap=growing(1)), 500, False, id="noisier labels"),
+        pytest.param(history(gap=growing(4)), 500, True, id="memorising"),
+        pytest.param(history(steps=150, loss=growing(1)), 16, False, id="few examples"),
     ],
 )
 def test_what_counts_as_overfitting(probes, examples, expected):
-    assert overfits(probes, examples) == expected
+    assert overfits(probes, [Check(probe.step, probe.loss) for probe in probes], examples) == expected
 
 
-def test_a_linear_model_needs_a_wide_gap_but_no_widening():
-    assert overfits(history(gap=lambda t: 4.0, overconfidence=0.3), 500, is_linear=True)
-    assert not overfits(history(gap=lambda t: 4.0, overconfidence=-0.1), 500, is_linear=True)
-    assert not overfits(history(gap=lambda t: 4.0), 16, is_linear=True)
-    assert not overfits(history(gap=lambda t: 0.3), 500, is_linear=True)  # flipped validation labels
+def test_a_setback_within_the_noise_is_none():
+    noisy = history(loss=lambda t: 1 + 0.3 * (t > 264) + 0.9 * (-1) ** (t // 4), gap=lambda t: 0.0)
+    assert not underfits(noisy)
+    assert underfits(history(loss=lambda t: 1 + 0.3 * (t > 264), gap=lambda t: 0.0))
 
 
 def test_a_setback_blames_the_penalty_only_if_the_training_loss_has_risen_too():
@@ -71,7 +73,10 @@ def test_a_term_that_harms_goes_off_and_can_come_back(reason):
 
 def test_it_finds_the_features_that_matter():
     task = replace(TASKS["friedman"], model=partial(dense, width=64), steps=600, checks=6)
-    assert train(task, 0, partial(torchreg.regularize, loss=loss))["last"] < 0.5 * train(task, 0)["loss"]
+    assert (
+        train(task, 0, lambda *parts: torchreg.regularize(*parts, loss))["last"]
+        < 0.5 * train(task, 0)["loss"]
+    )
 
 
 @pytest.mark.parametrize("seed", [0, 1])

@@ -170,6 +170,6 @@ def test_the_state_of_another_width_is_refused():
     for width in (4, 5):
         model = mlp(6, width, 3, dtype=torch.bfloat16)
         handles.append(attach(L2(), model, optimizer := optim.SGD(model.parameters()), mode="decoupled"))
-        optimizer.step()
+        train(model, optimizer, 1)
     with pytest.raises(ValueError, match=r"shape \(4, 6\), but the model has \(5, 6\)"):
         handles[1].load_state_dict(saved_and_loaded(handles[0].state_dict()))

@@ -1,117 +1,101 @@
-"""The validation gradient, taken without a trace."""
+"""Running a user's loss on the real model, with or without a gradient, and leaving no trace."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any, TypeVar
+from contextlib import ExitStack, contextmanager
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader
 
-from .model.preserve import preserve_state, preserve_state_when_called
+from .model.preserve import preserve_parameters, preserve_state, preserve_state_when_called
 from .model.running import own_randomness
-from .model.wrappers import Resolved, reshard
+from .model.wrappers import Model, as_it_runs, as_model, in_fabric_precision, reshard
 from .tensors import is_sharded
 
-_T = TypeVar("_T")
-Loss = Callable[[Any, Any], Tensor]
-
-_END = object()
+Loss = Callable[[Any, Any], Any]
 
 
-def check_validation(validation: object) -> None:
-    if isinstance(validation, Iterator):
-        raise ValueError(
-            f"validation is a {type(validation).__name__}, which can be read only once. Pass a DataLoader or "
-            "a list of batches."
-        )
-    if not (isinstance(validation, Iterable) or hasattr(validation, "__getitem__")):
-        raise TypeError(
-            f"validation is a {type(validation).__name__}. Pass a DataLoader or a list of batches."
-        )
+class Evaluator:
+    """Probes, checks, curves and `fisher` all run the model through this, in eval mode and uncompiled."""
 
-
-def own_reader(loader: _T) -> _T:
-    """With persistent workers a loader has a single iterator, which the user's own loop would reset."""
-    if isinstance(loader, DataLoader) and loader.persistent_workers:
-        loader = copy.copy(loader)
-        loader._iterator = None
-    return loader
-
-
-def examples_in(batch: object) -> int | None:
-    """The length of its first tensor."""
-    parts = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-    return next((len(part) for part in parts if isinstance(part, Tensor) and part.ndim), None)
-
-
-class Batches:
-    """Reads the validation data round and round. `rounds` and `position` are all its state."""
-
-    def __init__(self, validation: Iterable[object], rounds: int = 0, position: int = 0) -> None:
-        self._validation = own_reader(validation)
-        self.rounds, self.position = rounds, position
-        self._iterator: Iterator[object] | None = None
-        self._next = _END
-
-    def peek(self, device: torch.device) -> object:
-        if self._next is _END:
-            self._next = self._read(self.position, device)
-        if self._next is _END and self.position:
-            self.rounds, self.position, self._iterator = self.rounds + 1, 0, None
-            self._next = self._read(0, device)
-        if self._next is _END:
-            problem = "gave no batch when it was read again" if self.rounds else "is empty"
-            raise ValueError(
-                f"The validation data {problem}. Pass a DataLoader or a list with at least one batch."
-            )
-        return self._next
-
-    def take(self, device: torch.device) -> object:
-        batch, self._next = self.peek(device), _END
-        self.position += 1
-        return batch
-
-    def _read(self, position: int, device: torch.device) -> object:
-        """A shuffled order is seeded by the round, so a resumed run finds its place again."""
-        batch = _END
-        for index in range(0 if self._iterator is None else position, position + 1):
-            with own_randomness(self.rounds << 24 | index, device):
-                if self._iterator is None:
-                    self._iterator = iter(self._validation)
-                batch = next(self._iterator, _END)
-        return batch
-
-
-class ValidationLoss:
-    """The user's loss of the real model in eval mode. Nothing stays changed, `.grad` included."""
-
-    def __init__(self, model: Resolved, loss: Loss, user: str = "Auto") -> None:
-        self._model, self._loss, self._name = model, loss, f"{user}'s loss(model, batch)"
+    def __init__(self, model: Model, loss: Loss, user: str) -> None:
+        if not callable(loss):
+            raise TypeError(f"loss is a {type(loss).__name__}. Pass a function of (model, batch).")
+        self.model = as_it_runs(model) if isinstance(model, nn.Module) else as_model(model)
+        self._given, self._loss, self._name = model, loss, f"{user}'s loss(model, batch)"
         self.called: list[nn.Module] | None = None  # in the first run, and in that order
-        self._needs_backward = False
+        self._is_reentrant: bool | None = None
 
-    def with_gradient(
-        self, batch: object, weights: Sequence[Tensor], scale: float
-    ) -> tuple[Tensor, Sequence[Tensor | None]]:
-        """The loss, and `scale` times its gradient."""
-        own = list(self._model.modules()) if isinstance(self._model, nn.Module) else []
+    def parameters(self) -> list[Tensor]:
+        return list(self.model.parameters() if isinstance(self.model, nn.Module) else self.model)
+
+    def _modules(self) -> list[nn.Module]:
+        return list(self.model.modules()) if isinstance(self.model, nn.Module) else []
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        own, parameters = self._modules(), self.parameters()
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(own_randomness(0, weights[0].device))
-            stack.callback(reshard, self._model)
-            stack.enter_context(preserve_state({*own, *(self.called or ())}, self._teachers(weights)))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(
+                own_randomness(0, parameters[0].device if parameters else torch.device("cpu"))
+            )
+            stack.callback(reshard, self.model)
+            # Autocast keeps its copies of the weights, with or without a graph, until its block ends.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
+            stack.enter_context(preserve_state({*own, *(self.called or ())}))
+            in_fabric_precision(self._given)
             called = (
                 stack.enter_context(preserve_state_when_called(own)) if self.called is None else self.called
             )
-            with torch.enable_grad():
-                value = self._checked(self._loss(self._model, batch))
-                if self.called is None:
-                    self.called = list(called)
-                    self._needs_backward = any(map(is_sharded, weights)) or _is_reentrant(value)
-                gradients = self._gradients(scale * value.float(), weights)
+            yield
+            self.called = list(called)
+
+    def _values(self, batch: object) -> Mapping[str, Any]:
+        """What the loss returns, with the loss itself under "loss"."""
+        try:
+            output = self._loss(self.model, batch)
+        except (AttributeError, LookupError, TypeError, AssertionError, RuntimeError) as error:
+            if self.called is not None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ValueError(
+                f"{self._name} failed on its first batch: {type(error).__name__}: {error}. It gets the model "
+                "in eval mode. If the model gives its loss only in training mode, call model.train() in the loss."
+            ) from error
+        values = output if isinstance(output, Mapping) and "loss" in output else {"loss": output}
+        if not _is_number(value := values["loss"]):
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise TypeError(f"{self._name} gave {found}. Return the batch's mean loss as one tensor.")
+        return values
+
+    def scores(self, batches: Iterable[object]) -> list[dict[str, float]]:
+        """For each batch, its loss and the other numbers that the loss returns."""
+        with self._evaluating(), torch.no_grad(), preserve_parameters(self.parameters()):
+            found = [{k: v for k, v in self._values(batch).items() if _is_number(v)} for batch in batches]
+        return [{key: float(value) for key, value in values.items()} for values in found]
+
+    def gradient(
+        self, batch: Callable[[], object], weights: Sequence[Tensor], scale: float = 1.0
+    ) -> tuple[Tensor, Sequence[Tensor | None]]:
+        """The loss of the batch that `batch` makes, and `scale` times its gradient."""
+        is_split = any(map(is_sharded, weights))
+        with self._evaluating(), torch.enable_grad(), ExitStack() as undo:
+            leaves = self._stand_ins(weights, undo) if self._is_reentrant and not is_split else weights
+            with preserve_parameters(self.parameters()):
+                value = torch.as_tensor(self._values(batch())["loss"])
+            if self._is_reentrant is None:
+                self._is_reentrant = _has_reentrant_checkpoint(value)
+                if self._is_reentrant and not is_split:
+                    leaves = self._stand_ins(weights, undo)
+                    value = self._values(batch())["loss"]
+            gradients: Sequence[Tensor | None] = [None] * len(weights)
+            if value.requires_grad and (self._is_reentrant or is_split):
+                gradients = self._by_backward(scale * value.float(), leaves, undo)
+            elif value.requires_grad:
+                gradients = torch.autograd.grad(scale * value.float(), weights, allow_unused=True)
         if all(gradient is None for gradient in gradients) and value.isfinite():
             raise ValueError(
                 f"{self._name} has no gradient by the weights. Compute a differentiable loss, not an "
@@ -119,36 +103,30 @@ class ValidationLoss:
             )
         return value.detach(), gradients
 
-    def _checked(self, value: object) -> Tensor:
-        if not isinstance(value, Tensor) or value.numel() != 1:
-            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-            raise TypeError(f"{self._name} gave {found}. Return the batch's mean loss as one tensor.")
-        return value
+    def _stand_ins(self, weights: Sequence[Tensor], undo: ExitStack) -> list[Tensor]:
+        """Leaves that share the parameters' memory. `backward` would fire DDP's hooks on the real ones."""
+        leaves: dict[Tensor, nn.Parameter] = {}
+        for module in self._modules():
+            undo.callback(module._parameters.update, dict(module._parameters))
+            for name, parameter in module._parameters.items():
+                if parameter is not None and parameter.requires_grad:
+                    module._parameters[name] = leaves.setdefault(parameter, nn.Parameter(parameter.detach()))
+        return [leaves.get(weight, weight) for weight in weights]
 
-    def _parameters(self) -> list[Tensor]:
-        return list(self._model.parameters() if isinstance(self._model, nn.Module) else self._model)
-
-    def _teachers(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        """A loss may move a momentum teacher, whose parameters get no gradient and mirror those that do."""
-        parameters, measured = self._parameters(), set(weights)
-        shapes = {p.shape for p in parameters if p.requires_grad}
-        return [p for p in parameters if p.grad is None and p.shape in shapes and p not in measured]
-
-    def _gradients(self, value: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        if not value.requires_grad:
-            return [None] * len(weights)
-        if not self._needs_backward:
-            return torch.autograd.grad(value, weights, allow_unused=True)
-        reshard(self._model)
-        with ExitStack() as undo:
-            for parameter in {*weights, *self._parameters()}:
-                undo.callback(setattr, parameter, "grad", parameter.grad)
-                parameter.grad = None
-            value.backward()
-            return [weight.grad for weight in weights]
+    def _by_backward(self, value: Tensor, leaves: Sequence[Tensor], undo: ExitStack) -> list[Tensor | None]:
+        reshard(self.model)
+        for parameter in {*leaves, *self.parameters()}:
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        value.backward()
+        return [leaf.grad for leaf in leaves]
 
 
-def _is_reentrant(value: Tensor) -> bool:
+def _is_number(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+
+
+def _has_reentrant_checkpoint(value: Tensor) -> bool:
     """Such a checkpoint hides its layers from autograd.grad."""
     seen, pending = set(), [value.grad_fn]
     while pending:

@@ -1,6 +1,5 @@
 """All that opens what an earlier release stored: states of handles and of `Auto`, and pickles."""
 
-import math
 import sys
 from collections.abc import Mapping
 from functools import partial
@@ -16,8 +15,9 @@ from .model.wrappers import Resolved, parameters_by_name
 from .tensors import gather
 
 FORMAT = 2  # of a handle's state
-AUTO_FORMAT = 2
+AUTO_FORMAT = 3
 CALLBACK_FORMAT = 1
+CURVES_FORMAT = 1
 
 
 def owner_of(name: str, stored: Tensor, parameters: Mapping[str, Tensor]) -> Tensor:
@@ -67,7 +67,7 @@ def _masked(name: str, mask: Tensor, parameters: Mapping[str, Tensor]) -> str:
 
 
 def upgraded_auto(state: StoredState) -> StoredState:
-    """Format 1 had another rule, whose run goes on from its λ."""
+    """Format 1 had another rule, and format 2 no checks. Such a run goes on from its λ."""
     if state.get("format") == 1:
         check_state("Auto", state, 1, ("searches", "loss_scale", "rounds", "position"))
         terms = {
@@ -75,12 +75,14 @@ def upgraded_auto(state: StoredState) -> StoredState:
             for name, old in state["searches"].items()
         }
         began = 0 if any(term["strength"] for term in terms.values()) else None
-        fresh = {"history": [], "next_probe": 0, "examples": math.inf, "failures": 0}
+        fresh = {"history": [], "next_probe": 0, "failures": 0}
         state = {**fresh, **state, "terms": terms, "overfit_at": began, "format": 2}
+    if state.get("format") == 2:
+        state = {**state, "checks": [], "is_training_at_fault": False, "batch_size": None, "format": 3}
     return state
 
 
-# By class, the attributes that the first release's pickles lack.
+# By class, the attributes that older pickles lack.
 _LATER_ATTRIBUTES: dict[str, dict[str, object]] = {
     "SpectralNorm": {"every": 1},
     "Lipschitz": {"every": 1},
@@ -89,6 +91,8 @@ _LATER_ATTRIBUTES: dict[str, dict[str, object]] = {
     "L2SP": {"_importance": None},
     "GradientPenalty": {"outputs": "each", "_keeps_the_mode": False},
     "TargetSparsity": {"hold": False, "steps": None},
+    "Regularizing": {"cautious": False},
+    "Regularize": {"outputs": None, "per": "example"},
     "Detached": {"_report": []},
 }
 

@@ -2,26 +2,33 @@
 
 import copy
 import math
+import sys
 import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
+from .._core.batches import check_batches
 from .._core.checks import State, StoredState, check_count, check_state
-from .._core.evaluation import Batches, Loss, ValidationLoss, check_validation, examples_in
+from .._core.evaluation import Evaluator, Loss
+from .._core.held_out import HeldOut
+from .._core.model.wrappers import Model
 from .._core.optimizers.dispatch import Phase, Scaling
+from .._core.optimizers.families import decay_rate
 from .._core.stored import AUTO_FORMAT, upgraded_auto
 from .._core.tensors import outside_autograd
 from ..hooks.controller import Context, Controller
 from ..hooks.run import Run
 from ..hooks.strength import StrengthPolicy
 from . import overfitting
-from .overfitting import Sample
+from .overfitting import Check, Sample
 from .probe import Probe
-from .search import TRIAL_PULL, Reading, Search
+from .search import Reading, Search
 
 _SPACING, _WIDEST = 16, 128  # the steps to the next probe are a sixteenth of those so far, up to 128
 _FULL_BATCH = 32  # smaller batches tell less, so they are read more often
+_LARGEST_DECAY = 0.3  # of a weight, in one go
+_AMPLE = 10  # examples for each weight
 _PATIENCE = 4  # probes in a row that may fail in silence
 
 
@@ -31,11 +38,19 @@ class _Progress:
 
     terms: dict[str, Search] = field(default_factory=dict)
     history: list[Sample] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
     overfit_at: int | None = None
     next_probe: int = 0
-    examples: float = 0.0  # in this rank's first round of the validation data
+    position: int = 0  # of the next probe's batch
     failures: int = 0
+    is_training_at_fault: bool = False  # for the last failure
     loss_scale: float = 1024.0  # keeps small gradients from vanishing in float16, and rounds nothing
+
+
+def held_out_for(model: Model, validation: Iterable[object], loss: Loss, user: str = "Auto") -> HeldOut:
+    held_out = HeldOut("validation", validation, Evaluator(model, loss, user))
+    held_out.follow_training()
+    return held_out
 
 
 class Auto(Controller, StrengthPolicy):
@@ -43,12 +58,11 @@ class Auto(Controller, StrengthPolicy):
 
     The penalty stays off until the model overfits, and a term that does not help is turned off again. Its
     strength does not matter, as long as it is positive. The validation data now steers training, so report
-    results on a test set. `handle.metrics()` gains "<Term>/pull": the norm of λ∇Ω over that of the data's
-    gradient, or in decoupled mode the penalty's step over the optimizer's.
+    results on a test set. While it is off, training is the same bit for bit.
 
     Args:
-        validation: Batches that can be read again, such as a DataLoader. A callback defaults to the
-            trainer's validation data.
+        validation: A DataLoader or a list of batches, of which a bounded part is read once. A callback
+            defaults to the trainer's validation data.
         loss: `loss(model, batch)` gives a batch's mean loss, on the scale of the training loss. It gets the
             model in eval mode. A callback defaults to the trainer's loss.
         every: The fewest optimizer steps per validation batch. Probes get rarer as the run goes on.
@@ -79,7 +93,7 @@ class Auto(Controller, StrengthPolicy):
         self, validation: Iterable[object] | None = None, loss: Loss | None = None, every: int = 8
     ) -> None:
         if validation is not None:
-            check_validation(validation)
+            check_batches("validation", validation)
         if not (loss is None or callable(loss)):
             raise TypeError(f"loss is a {type(loss).__name__}. Pass a function of (model, batch).")
         self.validation, self.loss, self.every = validation, loss, check_count("every", every)
@@ -90,6 +104,11 @@ class Auto(Controller, StrengthPolicy):
         )
 
     update = start
+
+    def _reading(self, held_out: HeldOut) -> Self:
+        """A copy that will use examples which have been read already."""
+        vars(fresh := copy.copy(self))["_prepared"] = held_out
+        return fresh
 
     def _policy(self) -> StrengthPolicy:
         return self
@@ -105,10 +124,20 @@ class Auto(Controller, StrengthPolicy):
                 "The penalty's strength is 0, which turns it off. Leave it out, and Auto sets it."
             )
         self.run, self._progress = run, _Progress()
-        self._batches, self._loss = Batches(self.validation), ValidationLoss(run.hook.runner, self.loss)
         self._probe: Probe | None = None
-        if weights := self.run.penalised():  # a bad loss fails now
-            self._loss.with_gradient(self._batches.peek(weights[0].device), weights, 1.0)
+        self._next_check = -1
+        self._held_out: HeldOut = vars(self).pop("_prepared", None) or held_out_for(
+            run.hook.given_model, self.validation, self.loss
+        )
+        if weights := run.penalised():  # a loss with no gradient fails now
+            try:
+                self._held_out.evaluator.gradient(self._held_out.batches[0].cut(_FULL_BATCH)[0].copy, weights)
+            except BaseException:
+                self.finish()
+                raise
+
+    def finish(self) -> None:
+        self._held_out.batch_size.remove()
 
     def strengths(self) -> list[float]:
         terms, pairs = self._progress.terms, zip(self.run.mode.plan.names, self.run.given, strict=True)
@@ -118,78 +147,117 @@ class Auto(Controller, StrengthPolicy):
         return sum(self.strengths()) / (sum(self.run.given) or 1)
 
     def is_idle(self) -> bool:
-        progress = self._progress
-        return self.run.hook.step < progress.next_probe and not any(
-            t.in_force for t in progress.terms.values()
-        )
+        step = self.run.hook.step
+        if step >= self._progress.next_probe or step + 1 >= self._next_check:
+            return False
+        return bool(step % self.run.mode.period) or not any(t.in_force for t in self._progress.terms.values())
 
     def before_step(self, scaling: Scaling) -> Phase | None:
         self._probe, progress = None, self._progress
-        if self.run.hook.step >= progress.next_probe and (weights := self.run.penalised()):
-            with outside_autograd():
-                batch = self._batches.take(weights[0].device)
-                self._batch_size = examples_in(batch) or math.inf
-                progress.examples += 0 if self._batches.rounds else self._batch_size
-                loss, gradients = self._loss.with_gradient(batch, weights, progress.loss_scale)
-                by_weight = dict(zip(weights, gradients, strict=True))
-                scales = progress.loss_scale, scaling.gradient_scale
-                self._probe = Probe(self.run, loss.to(weights[0].device), by_weight, scales)
-        return None if self._probe is None else self._probe.before_update
+        if self.run.hook.step < progress.next_probe or not (weights := self.run.penalised()):
+            return None
+        self._held_out.batch_size.remove()
+        parts = self._held_out.parts()
+        self._batch = parts[progress.position % len(parts)]
+        with outside_autograd():
+            loss, gradients = self._held_out.evaluator.gradient(
+                self._batch.copy, weights, progress.loss_scale
+            )
+            by_weight, scales = (
+                dict(zip(weights, gradients, strict=True)),
+                (progress.loss_scale, scaling.gradient_scale),
+            )
+            self._probe = Probe(self.run, loss.to(weights[0].device), by_weight, scales)
+        return self._probe.before_update
 
     def after_step(self, scaling: Scaling) -> None:
-        probe, self._probe, progress = self._probe, None, self._progress
-        if probe is not None and scaling.taken and self.run.strength:
-            with outside_autograd():
-                sample, readings, (examples, batch_size) = probe.finish(progress.examples, self._batch_size)
-            if all(math.isfinite(number) for figures in (sample, *readings) for number in figures):
-                self._learn(sample, readings, examples)
-            else:
-                self._fail(sample)
-            spacing = (sample.step - (progress.overfit_at or 0)) / _SPACING * min(batch_size / _FULL_BATCH, 1)
-            progress.next_probe = sample.step + max(self.every, min(int(spacing), _WIDEST))
+        probe, self._probe, step = self._probe, None, self.run.hook.step
+        if (probe is None and step < self._next_check) or not (scaling.taken and self.run.strength):
+            return
+        if self._next_check < 0:
+            self._held_out.ranks = self.run.mode.replicas.group_or_world()
+            self._next_check = self._held_out.next_check(step - 1)
+        if self._progress.overfit_at is not None:
+            self._next_check = sys.maxsize  # the checks only tell when to start
+        if step >= self._next_check:
+            with outside_autograd(), self.run.mode.replicas.with_equal_buffers():
+                self._progress.checks.append(Check(step, self._held_out.check(step)["loss"]))
+            self._next_check = self._held_out.next_check(step)
+        if probe is not None:
+            self._finish_probe(probe)
+
+    def _finish_probe(self, probe: Probe) -> None:
+        progress, held_out = self._progress, self._held_out
+        counts = [held_out.examples(), self._batch.examples] if self._batch.is_counted else [math.inf] * 2
+        with outside_autograd():
+            sample, readings, (examples, batch_size) = probe.finish(*counts)
+        progress.position += 1
+        if all(math.isfinite(number) for figures in (sample, *readings) for number in figures):
+            self._learn(sample, readings, examples)
+        else:
+            self._fail(sample, probe.is_training_finite)
+        spacing = (sample.step - (progress.overfit_at or 0)) / _SPACING * min(batch_size / _FULL_BATCH, 1)
+        progress.next_probe = sample.step + (1 + held_out.is_large) * max(
+            self.every, min(int(spacing), _WIDEST)
+        )
 
     def _learn(self, sample: Sample, readings: list[Reading], examples: float) -> None:
         progress = self._progress
         progress.failures, progress.history = 0, overfitting.worth_keeping([*progress.history, sample])
         progress.terms = {name: progress.terms.get(name, Search()) for name in self.run.mode.plan.names}
-        is_linear = sum(any(p.ndim > 1 for p in m.parameters(False)) for m in self._loss.called or ()) == 1
-        if progress.overfit_at is None and overfitting.overfits(progress.history, examples, is_linear):
+        if (
+            progress.overfit_at is None
+            and self._can_overfit()
+            and overfitting.overfits(progress.history, progress.checks, examples)
+        ):
             progress.overfit_at = sample.step
         underfits = progress.overfit_at is not None and overfitting.underfits(progress.history)
         for search, reading in zip(progress.terms.values(), readings, strict=True):
             search.observe(reading)
             if progress.overfit_at is not None:
-                search.move(reading, underfits)
-            else:  # a trace of the penalty at first, so that one which cannot work fails early
-                search.strength = search.at_pull(TRIAL_PULL) if sample.step < overfitting.EARLIEST else 0.0
+                search.move(reading, underfits, self._most())
 
-    def _fail(self, sample: Sample) -> None:
+    def _can_overfit(self) -> bool:
+        """On full batches the training gradient vanishes, however ample the data is."""
+        weights = sum(p.numel() for p in self.run.mode.plan.parameters if p.requires_grad)
+        return _AMPLE * weights > (self._held_out.batch_size.examples or 0)
+
+    def _most(self) -> float:
+        """A decay that comes only every few steps must take no more than a small part of a weight."""
+        optimizer, period = self.run.hook.optimizer, self.run.mode.period
+        rate = (
+            max(float(decay_rate(optimizer, group)) for group in optimizer.param_groups) if period > 1 else 0
+        )
+        return _LARGEST_DECAY / (2 * period * rate) if rate else math.inf
+
+    def _fail(self, sample: Sample, is_training_finite: bool) -> None:
         progress = self._progress
-        progress.failures += 1
+        progress.failures, progress.is_training_at_fault = progress.failures + 1, not is_training_finite
         if math.isfinite(sample.loss):
             progress.loss_scale = max(progress.loss_scale / 16, 1.0)
         if progress.failures == _PATIENCE:
-            warnings.warn(
-                f"The validation loss or its gradient was NaN or infinite in {_PATIENCE} probes in a row, so "
-                "Auto cannot set λ. Check the validation data, and the loss in eval mode.",
-                stacklevel=2,
+            warnings.warn(self._failure(), stacklevel=2)
+
+    def _failure(self) -> str:
+        if self._progress.is_training_at_fault:
+            return (
+                "The training gradient was NaN or infinite, so Auto could not set the strength. Check the training "
+                "data and its loss."
             )
+        return (
+            "The validation loss or its gradient was NaN or infinite, so Auto could not set the strength. Check "
+            "the validation data, and the loss in eval mode."
+        )
 
-    def _verdict(self) -> str:
-        progress = self._progress
-        if progress.failures and (progress.failures >= _PATIENCE or not progress.history):
-            return "The validation loss or its gradient was not finite, so λ could not be set."
-        if progress.overfit_at is not None:
-            return f"The model overfitted, and λ has been steered since step {progress.overfit_at:,}."
-        if not overfitting.can_tell(progress.history):
-            return "The run was too short to tell whether the model overfits, so the penalty had no effect."
-        return "No overfitting was seen, so the model has trained as without a penalty."
-
-    def metrics(self) -> dict[str, float]:
-        return {f"{name}/pull": term.pull for name, term in self._progress.terms.items()}
+    def pulls(self) -> dict[str, float]:
+        return {name: term.pull for name, term in self._progress.terms.items()}
 
     def report(self) -> list[str]:
-        return [self._verdict()]
+        progress = self._progress
+        if progress.failures and (progress.failures >= _PATIENCE or not progress.history):
+            return [self._failure(), *self._held_out.remarks()]
+        verdict = overfitting.verdict(progress.history, progress.checks, progress.overfit_at)
+        return [verdict, *self._held_out.remarks()]
 
     def handle_state(self) -> State:
         return {"factor": 1.0, "controller": self.state_dict()}
@@ -198,21 +266,23 @@ class Auto(Controller, StrengthPolicy):
         self.load_state_dict(state["controller"])
 
     def state_dict(self) -> State:
-        state = asdict(self._progress) | {"history": list(map(list, self._progress.history))}
-        return state | {
-            "format": AUTO_FORMAT,
-            "rounds": self._batches.rounds,
-            "position": self._batches.position,
-        }
+        progress = self._progress
+        lists = {"history": list(map(list, progress.history)), "checks": list(map(list, progress.checks))}
+        return (
+            asdict(progress)
+            | lists
+            | {"format": AUTO_FORMAT, "batch_size": self._held_out.batch_size.examples}
+        )
 
     def load_state_dict(self, state: StoredState) -> None:
         state, keys = upgraded_auto(state), list(vars(_Progress()))
-        check_state("Auto", state, AUTO_FORMAT, (*keys, "rounds", "position"))
-        assert self.validation is not None
+        check_state("Auto", state, AUTO_FORMAT, (*keys, "batch_size"))
         progress = _Progress(**{key: state[key] for key in keys})
         progress.terms = {name: Search(**term) for name, term in state["terms"].items()}
         progress.history = [Sample(*sample) for sample in state["history"]]
-        self._progress, self._batches = progress, Batches(self.validation, state["rounds"], state["position"])
+        progress.checks = [Check(*check) for check in state["checks"]]
+        self._progress, self._next_check = progress, -1
+        self._held_out.resume(state["batch_size"])
 
     def __getstate__(self) -> State:
         """A copy is an `Auto` that has not started."""

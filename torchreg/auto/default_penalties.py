@@ -2,6 +2,7 @@
 
 import glob
 import math
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._core.linalg.operators import fixed_block
-from .._core.model.exemptions import is_exempt
 from .._core.model.selection import Catalogue, Selector
 from .._core.model.slots import Slot
 from .._core.optimizers.families import takes_decoupled_decay
@@ -23,6 +23,7 @@ from ..penalties.shrinkage import L2
 
 _TRAINED = 1.4  # of the largest singular value that random entries of the same size would have
 _SMALLEST_SIDE = 8
+_ADAPTER = re.compile(r"(lora|ia3|hada|lokr|oft|boft|vera|vblora|fourierft|hra|road)_")
 
 
 class TrainerHints(NamedTuple):
@@ -52,7 +53,10 @@ class Choice(NamedTuple):
 
 def trained_slots(model: nn.Module, optimizer: Optimizer, hints: TrainerHints) -> list[Slot]:
     stepped = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
-    slots = [slot for slot in Selector().slots(Catalogue(model)) if not is_exempt(slot)]
+    every = Selector(norms=True).slots(Catalogue(model), exemptions=True)
+    slots = [
+        slot for slot in every if not slot.kind or (slot.is_disguised_vector and _ADAPTER.search(slot.name))
+    ]
     if chosen := {slot.name for slot in slots if not stepped.isdisjoint(slot.parameters.values())}:
         return [slot for slot in slots if slot.name in chosen or (hints.thaws and not slot.trainable)]
     raise NoWeights(
@@ -74,7 +78,13 @@ def choose(
     )
     *body, last = weights
     # An adapter's start is the pretrained model, whatever its factors are.
-    anchored = [n for n in weights if "lora_" in n or (is_pretrained and (n in body or is_trained[last]))]
+    anchored = [
+        n
+        for n in weights
+        if _ADAPTER.search(n)
+        or _is_a_scale(weights[n])
+        or (is_pretrained and (n in body or is_trained[last]))
+    ]
     fresh = [name for name in weights if name not in anchored]
     first = next((layer for layer in called if any(p.ndim > 1 for p in layer.parameters(False))), None)
     inputs = [slot.name for slot in slots if slot.owners[-1] is first and slot.name in fresh]
@@ -85,6 +95,11 @@ def choose(
         {kind: names for kind, names in terms.items() if names},
         {name: weights[name].detach() for name in anchored},
     )
+
+
+def _is_a_scale(weight: Tensor) -> bool:
+    """Gates and gains start at one value, and 0 is no neutral one for them."""
+    return bool(weight.numel() > 1 and weight.flatten()[0] != 0 and (weight == weight.flatten()[0]).all())
 
 
 def _looks_trained(weight: Tensor) -> bool:

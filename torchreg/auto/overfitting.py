@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-EARLIEST = 128  # steps; until then, a gap also opens where the validation data is merely different
+_EARLIEST = 96  # steps; until then, a gap also opens where the validation data is merely different
 _STRETCH = 1.7  # each of the three stretches that are compared ends so many times later than it begins
-_FEWEST = 5  # probes in each
-_STALL = 0.05  # of the validation loss
+_FEWEST = 3  # probes in each
+_STALL, _RISE = 0.05, 0.03  # shares of the validation loss
 _WIDENING, _WIDE = 0.9, 2.5  # noisier validation labels also widen the gap, but more slowly
-_OVERCONFIDENCE, _ERRORS = 0.5, 2.0  # a share of the loss, after so many standard errors are taken off
 _ENOUGH_EXAMPLES = 100
 _WINDOW, _WINDOWS, _SETBACK = 8, 8, 0.1
 
@@ -27,6 +26,13 @@ class Sample(NamedTuple):
     overconfidence: float
 
 
+class Check(NamedTuple):
+    """The validation loss on the same examples each time."""
+
+    step: int
+    loss: float
+
+
 def worth_keeping(history: Sequence[Sample]) -> list[Sample]:
     return [history[0], *(sample for sample in history[1:] if sample.step > history[-1].step / _STRETCH**3)]
 
@@ -38,32 +44,26 @@ def _stretches(history: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def can_tell(history: Sequence[Sample]) -> bool:
-    return min(map(len, _stretches(history))) >= _FEWEST and history[-1].step >= EARLIEST
+    return min(map(len, _stretches(history))) >= _FEWEST and history[-1].step >= _EARLIEST
 
 
-def overfits(history: Sequence[Sample], examples: float, is_linear: bool = False) -> bool:
-    """The validation loss has stalled, and the gap is widening or has grown wide."""
+def overfits(history: Sequence[Sample], checks: Sequence[Check], examples: float) -> bool:
+    """The validation loss is rising as the gap widens, or it has stalled and the gap has grown wide."""
     if not can_tell(history):
         return False
-    first, middle, last = _stretches(history)
-    before, now = _mean(middle), _mean(last)
+    step, (early, _, now) = history[-1].step, map(_mean, _stretches(history))
+    before, recent = (
+        [check.loss for check in checks if end / _STRETCH < check.step <= end]
+        for end in (step / _STRETCH, step + 1)
+    )
+    if not (before and recent):
+        return False
+    change = (fmean(recent) - fmean(before)) / (abs(fmean(before)) or math.inf)
     doubt = max(1.0, math.sqrt(_ENOUGH_EXAMPLES / examples))  # a few examples can stall by chance
-    error = _error([sample.overconfidence for sample in last])
-    overconfidence = now.overconfidence - _ERRORS * error
-    is_overconfident = overconfidence > _OVERCONFIDENCE * abs(now.loss)
-    early = _mean(first)
-    if _has_stalled(before, now) and now.gap - early.gap > doubt * (_WIDENING if is_overconfident else _WIDE):
-        return True
-    if is_linear:  # it has no plateau on which a penalty could hold it
-        gap = now.gap - min(history[0].gap, 0.0)  # a clipped gradient makes it wide from the start
-        return overconfidence > 0 and gap > doubt * _WIDE and _has_stalled(before, now)
-    # A small problem can be memorised before EARLIEST, and then nothing changes any more.
-    has_settled = now.step >= 2 * EARLIEST and _has_stalled(early, now)
-    return has_settled and is_overconfident and now.gap - history[0].gap > doubt * _WIDE
-
-
-def _has_stalled(before: Sample, now: Sample) -> bool:
-    return now.loss > before.loss - _STALL * abs(before.loss)
+    widening, width = (now.gap - early.gap) / doubt, (now.gap - history[0].gap) / doubt
+    if change > _RISE:
+        return widening > _WIDENING or (width > _WIDE and step >= 2 * _EARLIEST)
+    return change > -_STALL and (widening > _WIDE or (width > 2 * _WIDE and widening > 0))
 
 
 def underfits(history: Sequence[Sample]) -> bool:
@@ -75,6 +75,23 @@ def underfits(history: Sequence[Sample]) -> bool:
     setback = math.log(windows[0].loss / best.loss)
     chance = 2 * _error([sample.loss for sample in history[-_WINDOW:]]) / windows[0].loss
     return setback > _SETBACK + chance and setback > windows[0].gap - best.gap
+
+
+def verdict(history: Sequence[Sample], checks: Sequence[Check], overfit_at: int | None) -> str:
+    if overfit_at is not None:
+        return f"The model overfitted, and the strengths have been steered since step {overfit_at:,}."
+    finite = [check for check in checks if math.isfinite(check.loss)]
+    lowest = min(finite, key=lambda check: check.loss, default=None)
+    if lowest is not None and (rise := finite[-1].loss - lowest.loss) > _STALL * abs(lowest.loss):
+        share = f", {rise / abs(lowest.loss):.0%} higher" if lowest.loss else ""
+        return (
+            f"The validation loss was lowest at step {lowest.step:,}, at {lowest.loss:.4g}, and was "
+            f"{finite[-1].loss:.4g} at step {finite[-1].step:,}{share}. The penalty never started, so the best "
+            "weights are earlier ones, which keep_best=True keeps."
+        )
+    if not can_tell(history):
+        return "The run was too short to tell whether the model overfits, so the penalty never started."
+    return "No overfitting was seen, so the model has trained as without a penalty."
 
 
 def _error(values: Sequence[float]) -> float:

@@ -34,7 +34,7 @@ class Probe:
 
     def _gram(self, term: int, validation: dict[Tensor, Tensor | None]) -> Tensor:
         """The inner products of the validation gradient, the training gradient, ∇Ω and the weights."""
-        total = torch.zeros(4, 4, dtype=torch.float64, device=self._loss.device)
+        grams = [torch.zeros(4, 4, device=self._loss.device)]
         plan = self._run.mode.plan
         for weights, omega_gradients in plan.unit_gradients(plan.parts[term], plan.parts[term].measuring):
             self._moved[term] += weights
@@ -42,8 +42,8 @@ class Probe:
             parts = [_flat(part, p) for column in columns for part, p in zip(column, weights, strict=True)]
             rows = torch.cat(parts).view(4, -1)
             with full_precision(rows.device):
-                total += (rows @ rows.mH).real.to(total.device)
-        return total
+                grams.append((rows @ rows.mH).real.to(self._loss.device))
+        return torch.stack(grams)  # they are added up on the CPU, since some devices have no float64
 
     def _descent(self, weight: Tensor) -> Tensor | None:
         gradient = weight.grad
@@ -69,7 +69,7 @@ class Probe:
     def finish(self, *counts: float) -> tuple[Sample, list[Reading], list[float]]:
         """The counts come back as their sums over the ranks, each of which gets the same figures."""
         scales = torch.tensor([*map(float, self._scales), 1.0, 1.0], dtype=torch.float64)
-        grams = torch.stack(self._grams).cpu() / scales / scales[:, None]
+        grams = torch.stack([parts.cpu().double().sum(0) for parts in self._grams]) / scales / scales[:, None]
         squares = self._update_squares()
         updates = [sum(squares.get(p, 0.0) for p in weights) for weights in self._moved]
         figures = torch.cat([grams.flatten(), grams.new_tensor([*updates, self._loss.item(), *counts])])
@@ -77,6 +77,7 @@ class Probe:
         grams, rest = figures[: grams.numel()].view_as(grams), figures[grams.numel() :].tolist()
         updates, (loss, *means) = rest[: len(updates)], rest[len(updates) :]
         total = grams.sum(0).tolist()
+        self.is_training_finite = math.isfinite(total[_TRAINING][_TRAINING])
         gap = math.log(total[_VALIDATION][_VALIDATION] + _TINY) - math.log(
             total[_TRAINING][_TRAINING] + _TINY
         )

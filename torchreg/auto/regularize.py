@@ -1,26 +1,33 @@
 """`regularize`: the line with no choices."""
 
-import copy
 from collections.abc import Iterable
 
 from torch import nn
 from torch.optim import Optimizer
 
 from .._core.checks import StoredState, check_state
-from .._core.evaluation import Batches, Loss, ValidationLoss
-from .._core.model.wrappers import as_it_runs, reshard, unwrap
+from .._core.evaluation import Loss
+from .._core.held_out import HeldOut
+from .._core.model.wrappers import reshard, unwrap
 from .._core.optimizers.wrappers import unwrap_optimizer
 from .._core.stored import FORMAT
 from ..hooks.handle import Handle
 from ..hooks.regularizer import Regularizer
 from ..penalties.reference import L2SP
-from .controller import Auto
+from .controller import Auto, held_out_for
 from .default_penalties import Choice, TrainerHints, choose, trained_slots
 
 EVERY = 4
 
 
-def regularize(model: nn.Module, optimizer: Optimizer, validation: Iterable[object], loss: Loss) -> Handle:
+def regularize(
+    model: nn.Module,
+    optimizer: Optimizer,
+    validation: Iterable[object],
+    loss: Loss,
+    *,
+    keep_best: bool = False,
+) -> Handle:
     """Chooses penalties and a mode for this model, and steers their λ by the validation data.
 
     Nothing is penalised until the model overfits, and `handle.report()` says what happened. A later release
@@ -30,12 +37,15 @@ def regularize(model: nn.Module, optimizer: Optimizer, validation: Iterable[obje
     Args:
         model: With its pretrained weights or adapters in place, if it has any.
         optimizer: Any optimizer. Its own `weight_decay` stays, and only what is still missing is added.
-        validation: Batches that can be read again, such as a DataLoader.
+        validation: A DataLoader or a list of batches. A bounded part of it is read once.
         loss: `loss(model, batch)` gives a batch's mean loss, on the scale of the training loss.
+        keep_best: Keeps the best of the weights and of their running average, for `handle.load_best()`. It
+            changes no step, and holds two copies of the trained weights, one of them on the CPU.
 
     Raises:
         TypeError: The model is no nn.Module.
         ValueError: As in `Auto`, or the optimizer trains none of the model's weights.
+            With `keep_best`: the model is sharded, or the optimizer is schedule-free.
 
     >>> import torch
     >>> model = nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 1))
@@ -45,10 +55,12 @@ def regularize(model: nn.Module, optimizer: Optimizer, validation: Iterable[obje
     >>> regularize(model, torch.optim.Adam(model.parameters()), validation, loss)
     Handle(L2 + FeatureLasso (decoupled) with Auto, step=0, strength=0)
     """
-    return chosen_for(model, optimizer, Auto(validation, loss, EVERY), TrainerHints())
+    return chosen_for(model, optimizer, Auto(validation, loss, EVERY), TrainerHints(), keep_best)
 
 
-def chosen_for(model: nn.Module, optimizer: Optimizer, auto: Auto, hints: TrainerHints) -> Handle:
+def chosen_for(
+    model: nn.Module, optimizer: Optimizer, auto: Auto, hints: TrainerHints, keep_best: bool
+) -> Handle:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"regularize looks at the layers, so pass the nn.Module, not a {type(model).__name__}."
@@ -57,24 +69,50 @@ def chosen_for(model: nn.Module, optimizer: Optimizer, auto: Auto, hints: Traine
         raise ValueError("regularize needs validation batches, and a function loss(model, batch).")
     core = unwrap_optimizer(optimizer).core
     reshard(unwrap(model))
-    slots, trial = trained_slots(unwrap(model), core, hints), ValidationLoss(as_it_runs(model), auto.loss)
-    weights = [p for slot in slots for p in slot.parameters.values() if p.requires_grad]
-    trial.with_gradient(Batches(auto.validation).peek(weights[0].device), weights, 1.0)
-    return _Chosen(model, optimizer, auto, choose(slots, core, trial.called or (), hints))
+    slots = trained_slots(unwrap(model), core, hints)
+    held_out = held_out_for(model, auto.validation, auto.loss)
+    try:
+        return _Chosen(
+            model,
+            optimizer,
+            auto,
+            held_out,
+            keep_best,
+            choose(slots, core, held_out.evaluator.called or (), hints),
+        )
+    except BaseException:
+        held_out.batch_size.remove()
+        raise
 
 
 class _Chosen(Handle):
     """Its state names the terms, and loading one replaces those that were chosen."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, auto: Auto, choice: Choice) -> None:
-        self._parts = model, optimizer, auto
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        auto: Auto,
+        held_out: HeldOut,
+        keep_best: bool,
+        choice: Choice,
+    ) -> None:
+        self._parts = model, optimizer, auto, held_out, keep_best
         super().__init__(self._attached(choice))
 
     def _attached(self, choice: Choice) -> Regularizer:
-        model, optimizer, auto = self._parts
-        hook = Regularizer(penalty := choice.penalty(), model, optimizer, choice.mode, copy.copy(auto))
+        model, optimizer, auto, held_out, keep_best = self._parts
+        hook = Regularizer(
+            penalty := choice.penalty(), model, optimizer, choice.mode, auto._reading(held_out)
+        )
+        hook.mode.spares_untrained = True
+        import os
+
+        hook.mode.period = int(os.environ.get("PERIOD", EVERY)) if choice.mode == "decoupled" else 1
         copies = [term._reference for term in penalty.modules() if isinstance(term, L2SP)]
         hook.extra_state["choice"] = choice._replace(reference=copies[0] if copies else {})._asdict()
+        if keep_best:
+            hook.keep_best(lambda: held_out)
         return hook
 
     def load_state_dict(self, state: StoredState) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-TRIAL_PULL, FIRST_PULL, _MOST_PULL = 1e-7, 0.5, 2.0
+FIRST_PULL, _MOST_PULL = 0.5, 2.0
 _GAIN = 0.2  # in ln λ per probe, at a slope of typical size
 _LEAN = 0.3  # one step ahead, a slope undervalues a penalty
 _STRONGEST = 2.0  # in slopes of typical size
@@ -51,15 +51,15 @@ class Search:
     def at_pull(self, pull: float) -> float:
         return pull * self.pace / (self.omega_norm or math.inf)
 
-    def move(self, reading: Reading, underfits: bool) -> None:
+    def move(self, reading: Reading, underfits: bool, most: float = math.inf) -> None:
         if not self.first:
-            self.strength = self.first = self.at_pull(FIRST_PULL)
+            self.strength = self.first = min(self.at_pull(FIRST_PULL), most)
             return
         drive = _relative(reading.scale_slope, self.scale_square) + _LEAN
         drive += _relative(reading.shape_slope, self.shape_square)
         if underfits or not reading.omega_norm:
             drive = -_STRONGEST
-        ceiling = self.at_pull(_MOST_PULL) or self.strength
+        ceiling = min(self.at_pull(_MOST_PULL) or self.strength, most)
         self.strength = min(max(self.strength * math.exp(_GAIN * drive), _OFF * self.first / 2), ceiling)
 
 

@@ -76,6 +76,8 @@ def _no_projection(penalty: Penalty, per: str) -> ValueError:
 
 
 class Constraint(Hook):
+    projects = True
+
     def __init__(
         self, penalty: Penalty, model: Model, optimizer: Optimizer, bound: float, per: str, equal: bool
     ) -> None:
@@ -96,7 +98,7 @@ class Constraint(Hook):
         return f"{self.plan.kinds} (constraint)"
 
     def report(self) -> list[str]:
-        return [*super().report(), f"{self.penalty} ≤ {self._bound:g} per {self._per}."]
+        return [*super().report(), f"{self.penalty} <= {self._bound:g} per {self._per}."]
 
     def metrics(self) -> dict[str, float]:
         self._refresh()

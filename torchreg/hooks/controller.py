@@ -75,6 +75,9 @@ class Controller(ABC):
     def load_state_dict(self, state: StoredState) -> None:
         """Continues from a `state_dict()`. Called after `start`."""
 
+    def _is_on_target(self, run: Run) -> bool:
+        return True
+
     def _policy(self) -> StrengthPolicy:
         return ByController(self)
 
@@ -104,6 +107,9 @@ class ByController(StrengthPolicy):
     def after_step(self, scaling: Scaling) -> None:
         if scaling.taken and self.run.strength:
             self._ask(self._controller.update)
+
+    def is_on_target(self) -> bool:
+        return self._controller._is_on_target(self.run)
 
     def handle_state(self) -> State:
         return super().handle_state() | {"controller": self._controller.state_dict()}

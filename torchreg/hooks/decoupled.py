@@ -4,11 +4,22 @@ import torch
 from torch import Tensor, optim
 
 from .._core.kernels.batching import spans
-from .._core.model.sites import Site, holding
+from .._core.model.sites import Site, holding, tensors_of
 from .._core.optimizers.dispatch import Phases, Scaling
 from .._core.optimizers.families import decay_rate
+from .._core.optimizers.schedule_free import is_schedule_free
 from .._core.optimizers.wrappers import updater
-from .._core.tensors import Scalar, add_all_scaled_, all_local, is_half
+from .._core.tensors import (
+    Scalar,
+    add_all_scaled_,
+    add_scaled_,
+    all_local,
+    is_half,
+    is_sharded,
+    local,
+    placed_like,
+    upcast,
+)
 from .modes import Mode, add_gradient, require_learning_rates
 from .plan import Plan, TermSites, refuse_computed
 
@@ -27,23 +38,69 @@ class Decoupled(Mode):
     def phases(self) -> Phases:
         return Phases(before_update=self.decay)
 
+    def rates(self, scaling: Scaling) -> list[Scalar]:
+        factor = -self.period * scaling.taken
+        return [factor * decay_rate(self.optimizer, group) for group in self.optimizer.param_groups]
+
     def decay(self, scaling: Scaling) -> None:
         if not (any(self.plan.strengths) or self._reusing):
             return
-        rates = [-decay_rate(self.optimizer, group) * scaling.taken for group in self.optimizer.param_groups]
+        rates = self.rates(scaling)
         # These come first, so that every term sees the weights before the step.
         moves = self._by_autograd() if self._indirect or self._reusing else []
         for batch in self.plan.batches:
-            if not is_half(batch.tensors[0]):
-                _descend(batch.runs, batch.tensors, rates[batch.group])
+            gradients = [tensor.grad for tensor in batch.tensors]
+            if not is_half(batch.tensors[0]) and type(None) not in map(type, gradients):
+                self._descend(batch.runs, batch.tensors, batch.tensors, rates[batch.group])
                 continue
-            for span, tensors in self.residuals.updating(batch.runs[0].sites):
-                runs = [run._replace(sites=holding(run.sites[span], tensors)) for run in batch.runs]
-                _descend(runs, tensors, rates[batch.group])
-        for strength, group, parameters, gradients in moves:
-            sites = [Site(f"#{self.plan.name_of[id(p)]}", None, p) for p in parameters]
-            for span, tensors in self.residuals.updating(sites):
-                add_all_scaled_(tensors, gradients[span], strength * rates[group])
+            # As under AdamW, a weight that has no gradient stays.
+            runs = [
+                run._replace(sites=[s for s in run.sites if s.tensor.grad is not None]) for run in batch.runs
+            ]
+            for span, tensors in self.residuals.updating(runs[0].sites) if runs[0].sites else ():
+                exact = [run._replace(sites=holding(run.sites[span], tensors)) for run in runs]
+                self._descend(exact, tensors, tensors_of(runs[0].sites[span]), rates[batch.group])
+        for strength, group, parameters, gradients_ in moves:
+            pairs = [pair for pair in zip(parameters, gradients_, strict=True) if pair[0].grad is not None]
+            sites = [Site(f"#{self.plan.name_of[id(p)]}", None, p) for p, _ in pairs]
+            for span, tensors in self.residuals.updating(sites) if sites else ():
+                add_all_scaled_(tensors, [gradient for _, gradient in pairs[span]], strength * rates[group])
+
+    def _descend(
+        self, runs: list[TermSites], tensors: list[Tensor], weights: list[Tensor], rate: Scalar
+    ) -> None:
+        """Moves `tensors`, which are the `weights` or stand for them."""
+        if len(runs) == 1 and not self.spares_untrained:
+            add_gradient(runs[0], tensors, rate)
+            return
+        for piece in spans(tensors):
+            moves = list(map(torch.zeros_like, tensors[piece]))
+            for run in runs:
+                add_gradient(run._replace(sites=run.sites[piece]), moves, rate)
+            if self.spares_untrained:
+                torch._foreach_addcmul_(
+                    all_local(tensors[piece]), all_local(moves), self._is_trained(weights[piece])
+                )
+            else:
+                torch._foreach_add_(all_local(tensors[piece]), all_local(moves))
+
+    def _is_trained(self, weights: list[Tensor]) -> list[Tensor]:
+        """1 for each entry that has a gradient, and 0 for the others."""
+        import os
+
+        if os.environ.get("MASK") == "none":
+            return [torch.ones_like(w) for w in weights]
+        if os.environ.get("MASK") == "mom":
+            return [
+                self.optimizer.state[w]
+                .get("exp_avg", self.optimizer.state[w].get("momentum_buffer", w.grad))
+                .sign()
+                .abs()
+                for w in weights
+            ]
+        signs = torch._foreach_sign(all_local([dense_like(weight) for weight in weights]))
+        torch._foreach_abs_(signs)
+        return list(signs)
 
     def _by_autograd(self) -> list[tuple[float, int, list[Tensor], list[Tensor]]]:
         """λ, the parameter group, its parameters and their ∇Ω, for terms that no batch has."""
@@ -51,12 +108,62 @@ class Decoupled(Mode):
         return fresh + self.reused_gradients()
 
 
-def _descend(runs: list[TermSites], tensors: list[Tensor], rate: Scalar) -> None:
-    if len(runs) == 1:
-        add_gradient(runs[0], tensors, rate)
-        return
-    for piece in spans(tensors):
-        moves = [torch.zeros_like(tensor) for tensor in tensors[piece]]
-        for run in runs:
-            add_gradient(run._replace(sites=run.sites[piece]), moves, rate)
-        torch._foreach_add_(all_local(tensors[piece]), all_local(moves))
+class Cautious(Decoupled):
+    """Applies the decay only where the optimizer's own step goes the same way, or nowhere."""
+
+    def adopt(self, plan: Plan) -> None:
+        if any(p.is_complex() for p in plan.weights()):
+            raise ValueError("cautious=True compares signs, which complex weights lack. Leave it out.")
+        super().adopt(plan)
+        self._runs = {
+            tensor: [run._replace(sites=[run.sites[index]]) for run in batch.runs]
+            for batch in plan.batches
+            for index, tensor in enumerate(batch.tensors)
+        }
+        self._before: dict[Tensor, Tensor] = {}  # kept, since paging in fresh memory costs more than a copy
+
+    def phases(self) -> Phases:
+        return Phases(before_update=self._remember, after_update=self.decay)
+
+    def _remember(self, scaling: Scaling) -> None:
+        self._others: dict[Tensor, list[tuple[float, Tensor]]] = {}
+        for strength, _, parameters, gradients in self._by_autograd():
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                self._others.setdefault(parameter, []).append((strength, gradient))
+        self._moving = [
+            p for p in self._runs | self._others if p.grad is not None and any(self.plan.strengths)
+        ]
+        for weight in self._moving:
+            if weight not in self._before:
+                self._before[weight] = torch.empty_like(weight)
+            local(self._before[weight]).copy_(local(weight))
+        # A schedule-free optimizer steps a copy of its own, which the weights hold during `decay`.
+        state = self.optimizer.state if is_schedule_free(self.optimizer) else {}
+        self._stepped = {p: state[p]["z"].clone() for p in self._moving if "z" in state.get(p, ())}
+        self._rates = self.rates(scaling)
+
+    def decay(self, scaling: Scaling) -> None:
+        for weight in self._moving:
+            before, rate = upcast(self._before[weight]), self._rates[self.plan.group_of[id(weight)]]
+            move = torch.zeros_like(before)
+            for run in self._runs.get(weight, ()):
+                add_gradient(run._replace(sites=holding(run.sites, [before])), [move], rate)
+            for strength, gradient in self._others.get(weight, ()):
+                add_scaled_(move, gradient, strength * rate)
+            back = local(self._stepped.get(weight, before)).sub_(local(weight))  # minus the optimizer's step
+            agrees = back.mul_(local(move)).le_(0)
+            for _, (exact,) in self.residuals.updating(
+                [Site(f"#{self.plan.name_of[id(weight)]}", None, weight)]
+            ):
+                local(exact).addcmul_(local(move), agrees)
+
+
+def dense_like(weight: Tensor) -> Tensor:
+    """Its gradient, laid out as it is."""
+    gradient = weight.grad
+    assert gradient is not None
+    return gradient if type(gradient) is Tensor and not gradient.is_sparse else _laid_out(gradient, weight)
+
+
+def _laid_out(gradient: Tensor, weight: Tensor) -> Tensor:
+    return placed_like(gradient, weight) if is_sharded(gradient) else gradient.to_dense()

@@ -33,7 +33,7 @@ class Detached(Unpickled):
             "This handle is a copy, which no optimizer has. Attach again, and load its state_dict()."
         )
 
-    set_factor = metrics = load_state_dict = _refuse
+    set_factor = metrics = load_best = load_state_dict = _refuse
 
 
 class Handle:
@@ -76,14 +76,22 @@ class Handle:
     def metrics(self) -> dict[str, float]:
         """Measures "sparsity", and "<Term>/value" and "<Term>/strength" for each term, such as "L2/value".
 
-        The second term of a class is "L2-2". Measuring changes nothing in the run, and costs nothing
-        until it is called. Under FSDP2, call it on every rank.
+        "<Term>/pull" is the norm of λ∇Ω over that of the data's gradient, or in decoupled mode the penalty's
+        step over the optimizer's. The second term of a class is "L2-2". Measuring changes nothing in the run,
+        and costs nothing until it is called. Under FSDP2, call it on every rank.
         """
         return self._hook.metrics()
 
     def report(self) -> str:
-        """What it has done, in a few lines: each term's λ, and with `Auto` whether the model overfitted."""
+        """Each λ, whether the model overfitted, which weights were kept, a call to paste."""
         return "\n".join(self._hook.report())
+
+    def load_best(self) -> None:
+        """With `keep_best`: checks the weights once more, and writes the best of all checks into the model.
+
+        Under DDP, call it on every rank.
+        """
+        self._hook.load_best()
 
     def remove(self) -> None:
         """Stops the hook. Calling it again does nothing."""

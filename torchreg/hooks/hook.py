@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from .._core.checks import State, StoredState, check_count, check_state
 from .._core.kernels.device import Deferred
-from .._core.model.wrappers import Model, as_it_runs, as_model, refuse_deepspeed
+from .._core.model.wrappers import Model, as_model, refuse_deepspeed
 from .._core.optimizers.dispatch import Dispatcher, Phases, Scaling
 from .._core.optimizers.families import warn_of_assumptions
 from .._core.optimizers.wrappers import unwrap_optimizer
@@ -29,8 +29,8 @@ class Hook:
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
         refuse_deepspeed(model)
         self.model, self._stack = as_model(model), unwrap_optimizer(optimizer)
-        self.runner = as_it_runs(model) if isinstance(model, nn.Module) else self.model
-        self.optimizer = self._stack.core
+        self.given_model = model if isinstance(model, nn.Module) else self.model  # with its wrappers
+        self.optimizer, self.wrappers = self._stack
         self.dispatcher = Dispatcher.of(self.optimizer)
         self.paused = False
         self.skips_batch = False  # set by a trainer that steps without gradients; `paused` is the user's
@@ -82,6 +82,9 @@ class Hook:
 
     def metrics(self) -> dict[str, float]:
         raise NotImplementedError
+
+    def load_best(self) -> None:
+        raise ValueError("This handle keeps no weights. Pass keep_best=True to torchreg.regularize.")
 
     def masks(self) -> dict[str, Tensor]:
         """By parameter name, the entries that it keeps at zero."""

@@ -27,6 +27,8 @@ class Mode:
         self.shrunk: set[int] = set()  # the ids of the parameters that get a prox
         self.keeps_scale = False  # whether a prox over channels may only shrink them against each other
         self.around_prox: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.spares_untrained = False  # leaves alone each entry that the data gives no gradient
+        self.period = 1  # it acts in every so many steps, by as much as all of them would
         self.step = 0
 
     def adopt(self, plan: Plan) -> None:
@@ -39,6 +41,7 @@ class Mode:
             if is_indirect(part) and part.term.every == 1 and not self._is_joint(part.term)
         ]
         self._reusing = [index for index, part in enumerate(plan.parts) if part.term.every > 1]
+        self.is_caching = bool(self._reusing)
 
     def phases(self) -> Phases:
         return Phases(self.add_value, self.add_gradient)
@@ -62,6 +65,18 @@ class Mode:
         return loss
 
     def add_gradient(self, scaling: Scaling) -> None:
+        if not self.spares_untrained:
+            return self._add_gradient(scaling)
+        untrained = {p: None if p.grad is None else p.grad.to_dense() == 0 for p in self.plan.parameters}
+        self._add_gradient(scaling)
+        for parameter, mask in untrained.items():
+            if mask is None:
+                parameter.grad = None
+            elif parameter.grad is not None and not parameter.grad.is_sparse:
+                parameter.grad.masked_fill_(mask, 0)
+        return None
+
+    def _add_gradient(self, scaling: Scaling) -> None:
         signs = self.gradient_scales(scaling)
         for batch in self.plan.batches:
             for run in batch.runs:

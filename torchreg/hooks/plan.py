@@ -58,9 +58,9 @@ class Plan:
     ) -> None:
         """`estimates` has each penalty's power iterations, apart from those of its other calls."""
         reshard(model)
-        self.penalty, self._model, self._optimizer, self._compile = penalty, model, optimizer, compile
+        self.penalty, self.model, self._optimizer, self._compile = penalty, model, optimizer, compile
         self._estimates = {} if estimates is None else estimates
-        self._summands, self._contents = [part for _, part in penalty._summands()], _contents(optimizer)
+        self.summands, self._contents = [part for _, part in penalty._summands()], _contents(optimizer)
         self._pinned = [p for group in optimizer.param_groups for p in group["params"]]  # keeps the ids valid
         self.group_of = {key: group for group, key, _ in self._contents}
         # An Ω of the whole network may read any parameter.
@@ -93,15 +93,15 @@ class Plan:
         def estimation(effort: Effort, penalty: Penalty) -> Estimation:
             return Estimation(estimates.setdefault(penalty, {}), effort)
 
-        estimates, catalogue, parts = self._estimates, Catalogue(self._model), []
-        tracking = Use(self._model, partial(estimation, Effort.TRACK), self._compile)
-        measuring = Use(self._model, partial(estimation, Effort.PEEK))
+        estimates, catalogue, parts = self._estimates, Catalogue(self.model), []
+        tracking = Use(self.model, partial(estimation, Effort.TRACK), self._compile)
+        measuring = Use(self.model, partial(estimation, Effort.PEEK))
         seen: Counter[str] = Counter()
-        for penalty in self._summands:
+        for penalty in self.summands:
             kind = type(penalty).__name__
             seen[kind] += 1
             name = f"{kind}-{seen[kind]}" if seen[kind] > 1 else kind
-            slots = penalty._slots(self._model, catalogue)
+            slots = penalty._slots(self.model, catalogue)
             parts.append(Part(kind, name, slots, penalty._term(tracking), penalty._term(measuring)))
         return parts
 
@@ -136,7 +136,7 @@ class Plan:
     def given_strengths(self) -> list[float] | None:
         """Each part's λ before any schedule, or None if the plan is out of date."""
         factors, summands = zip(*self.penalty._summands(), strict=True)
-        if list(summands) != self._summands or _contents(self._optimizer) != self._contents:
+        if list(summands) != self.summands or _contents(self._optimizer) != self._contents:
             return None
         if self._modules and _members(self._modules) != self._members:
             return None
@@ -149,7 +149,7 @@ class Plan:
         return [factor * penalty._strength for factor, penalty in zip(factors, summands, strict=True)]
 
     def renewed(self) -> "Plan":
-        return Plan(self.penalty, self._model, self._optimizer, self._compile, self._estimates)
+        return Plan(self.penalty, self.model, self._optimizer, self._compile, self._estimates)
 
     def set_strengths(self, strengths: list[float]) -> None:
         """The λ in force for each part."""

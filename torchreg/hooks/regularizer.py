@@ -1,6 +1,8 @@
 """`attach`: a penalty applied by the optimizer's step."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from weakref import WeakSet
 
 import torch
@@ -8,14 +10,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._core.checks import State, StoredState, check_choice, check_state
+from .._core.held_out import HeldOut
 from .._core.kernels.device import is_capturing
 from .._core.model.wrappers import Model
 from .._core.optimizers.dispatch import Phase, Phases, Scaling
 from .._core.stored import FORMAT, owner_of
+from .._core.tensors import is_sharded
 from ..penalties.base import Penalty, check_penalty
+from . import advice
+from .best import BestWeights
 from .collapse import CollapseMonitor
 from .controller import Controller, Schedule, check_schedule, policy_of
-from .decoupled import Decoupled
+from .decoupled import Cautious, Decoupled
 from .gradient_cache import GradientCache
 from .handle import Handle
 from .hook import Hook
@@ -38,6 +44,7 @@ def attach(
     schedule: Schedule | None = None,
     precondition: bool = True,
     compile: bool = False,
+    cautious: bool = False,
 ) -> Handle:
     """Applies the penalty in every `optimizer.step()`, to the weights that this optimizer holds.
 
@@ -52,6 +59,8 @@ def attach(
             optimizer, but is exact only for SGD without momentum.
         compile: Fuses a penalty's update with torch.compile, which makes the first step slow. It warns
             where it cannot, as for `SpectralNorm`.
+        cautious: In decoupled mode, applies the penalty only to the weights that the optimizer's own step
+            moves the same way, or not at all. It holds one more copy of the selected weights.
 
     Raises:
         ValueError: The optimizer holds none of the selected weights, or the mode cannot work with this
@@ -65,13 +74,17 @@ def attach(
     >>> w.data
     tensor([0.9500])
     """
-    return Handle(Regularizer(penalty, model, optimizer, mode, schedule, precondition, compile))
+    return Handle(Regularizer(penalty, model, optimizer, mode, schedule, precondition, compile, cautious))
 
 
-def check_options(penalty: Penalty, mode: str, schedule: Schedule | None) -> None:
+def check_options(penalty: Penalty, mode: str, schedule: Schedule | None, cautious: bool) -> None:
     check_penalty(penalty)
     check_choice("mode", mode, MODES)
     check_schedule(schedule)
+    if cautious and mode != "decoupled":
+        raise ValueError(
+            f'cautious=True needs a step apart from the optimizer\'s. Use mode="decoupled", not "{mode}".'
+        )
 
 
 _attached: "WeakSet[Regularizer]" = WeakSet()
@@ -92,20 +105,27 @@ class Regularizer(Hook):
         schedule: Schedule | None,
         precondition: bool = True,
         compile: bool = False,
+        cautious: bool = False,
     ) -> None:
-        check_options(penalty, mode, schedule)
+        check_options(penalty, mode, schedule, cautious)
         if isinstance(schedule, Controller) and any(other.schedule is schedule for other in _attached):
             raise ValueError(
                 f"{schedule!r} already steers another hook. Give each hook a controller of its own."
             )
         super().__init__(model, optimizer)
         self.penalty, self.schedule, self.policy = penalty, schedule, policy_of(schedule)
-        self.mode = MODES[mode](self.optimizer, precondition, Replicas(self.model))
+        self.mode = (Cautious if cautious else MODES[mode])(
+            self.optimizer, precondition, Replicas(self.model)
+        )
         self.run, self._collapse = (
             Run(self, self.mode),
             CollapseMonitor(self.model, self.policy.collapse_advice),
         )
         self.extra_state: State = {}
+        self.best: BestWeights | None = None
+        self._added_to: tuple[int, int] | None = (
+            None  # a gradient that has the penalty's in it, and its version
+        )
         self._adopt(Plan(penalty, self.model, self.optimizer, compile))
         penalty._check(self.model)
         self.policy.bind(self.run)
@@ -161,14 +181,41 @@ class Regularizer(Hook):
         self.mode.step = self.step
         before_update = self.policy.before_step(scaling)
         self.plan.set_strengths(self.policy.strengths())
+        phases = self._phases
+        is_off = not any(self.plan.strengths) and (self.policy.reads_whole_model or not self.mode.is_caching)
+        if is_off or self.mode.step % self.mode.period:
+            phases = Phases(end_step=self._end_step)  # while λ is 0, no bit changes
         if before_update is None:
-            return self._phases
-        return self._phases._replace(before_update=_in_turn(self._phases.before_update, before_update))
+            return phases
+        return phases._replace(before_update=_in_turn(phases.before_update, before_update))
 
     def _end_step(self, scaling: Scaling) -> None:
         self.count_step(scaling)
+        if self._phases.add_gradient is not None:
+            self._added_to = self._gradient_version()
         self._collapse.after_step()
         self.policy.after_step(scaling)
+
+    def _gradient_version(self) -> tuple[int, int] | None:
+        gradient = self.plan.parameters[0].grad
+        return None if gradient is None else (id(gradient), gradient._version)
+
+    def keep_best(self, validation: Callable[[], HeldOut]) -> None:
+        """It removes this hook if that cannot work."""
+        try:
+            self.on_removal.append((held_out := validation()).batch_size.remove)
+            self.best = BestWeights(self.policy, held_out)
+        except BaseException:
+            self.remove()
+            raise
+        self.dispatcher.add(self.best, [])
+        self.on_removal.append(partial(self.dispatcher.remove, self.best))
+
+    def load_best(self) -> None:
+        if self.best is None:
+            return super().load_best()
+        self.best.check_last()
+        return self.best.load()
 
     @property
     def strength(self) -> float:
@@ -191,16 +238,34 @@ class Regularizer(Hook):
 
     def metrics(self) -> dict[str, float]:
         strengths = self.strengths()
-        return self.plan.metrics(strengths) | self.policy.metrics()
+        return self.plan.metrics(strengths) | {f"{name}/pull": pull for name, pull in self._pulls().items()}
+
+    def _pulls(self) -> dict[str, float]:
+        if (own := self.policy.pulls()) is not None:
+            return own
+        return advice.pulls(self.mode, self.strengths(), self._added_to == self._gradient_version())
 
     def report(self) -> list[str]:
         terms = [
-            f"{name}: λ = {strength:.3g}." if strength else f"{name}: off."
+            f"{name}: strength {strength:.3g}." if strength else f"{name}: off."
             for strength, name in zip(self.strengths(), self.plan.names, strict=True)
         ]
         decay = max(group.get("weight_decay") or 0 for group in self.optimizer.param_groups)
         own = [f"This is on top of the optimizer's weight_decay of {float(decay):g}."] if decay else []
-        return [*super().report(), " ".join(terms + own), *self.policy.report()]
+        lines = [*super().report(), " ".join(terms + own), *self.policy.report()]
+        if self.best is not None:
+            lines += [
+                *self.best.report(),
+                *(line for line in self.best.validation.remarks() if line not in lines),
+            ]
+        # A pull needs all ranks of a sharded model, and a report is often printed by one.
+        is_local = not (
+            self.mode.replicas.group_or_world()
+            and (self.plan.reads_whole_model or any(map(is_sharded, self.plan.parameters)))
+        )
+        if self.policy.is_constant and self.step and is_local:
+            lines += advice.too_weak(self._pulls())
+        return lines + advice.call_to_paste(self.mode, self.strengths())
 
     def remove(self) -> None:
         if self in self.dispatcher.listeners:
@@ -217,6 +282,8 @@ class Regularizer(Hook):
     def state_dict(self) -> State:
         state = super().state_dict() | self.policy.handle_state() | self.extra_state
         state |= {"estimates": self.plan.estimates_state(), "residuals": self.mode.residuals.state_dict()}
+        if self.best is not None:
+            state["best"] = self.best.state_dict()
         if self.run.masks is not None:
             state["zeros"] = self.masks()
         return state | ({"held": cached} if (cached := self.mode.cache.state_dict()) else {})
@@ -227,11 +294,19 @@ class Regularizer(Hook):
         for name, residual in state["residuals"].items():
             if name.removeprefix("#") in self.plan.named:
                 owner_of(name.removeprefix("#"), residual, self.plan.named)
+        if "best" in state:
+            if self.best is None:
+                raise ValueError(
+                    "This state has the best weights so far, which would be lost. Pass keep_best=True."
+                )
+            self.best.check_state(state["best"])
         masks = Masks(self)
         masks.load_masks(state.get("zeros", {}))
         cache = GradientCache.loaded(state.get("held", {}), self.plan)
         self.policy.load_handle_state(state)
         self.run.replace_masks(masks if "zeros" in state else None)
+        if self.best is not None and "best" in state:
+            self.best.load_state_dict(state["best"])
         self.mode.cache = cache
         self.mode.residuals.load_state_dict(state["residuals"])
         self.plan.load_estimates(state["estimates"])

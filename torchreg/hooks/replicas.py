@@ -31,6 +31,10 @@ class Replicas:
                 return item.process_group
         return None
 
+    def group_or_world(self) -> "distributed.ProcessGroup | None":
+        is_distributed = distributed.is_available() and distributed.is_initialized()
+        return (self.group or distributed.group.WORLD) if is_distributed else None
+
     def forget(self) -> None:
         vars(self).pop("group", None)
 

@@ -42,10 +42,15 @@ class StrengthPolicy:
 
     def after_step(self, scaling: Scaling) -> None: ...
 
+    def is_on_target(self) -> bool:
+        """Whether the weights have reached the schedule's goal, if it has one."""
+        return True
+
     def finish(self) -> None: ...
 
-    def metrics(self) -> dict[str, float]:
-        return {}
+    def pulls(self) -> dict[str, float] | None:
+        """By term, if it measures them itself."""
+        return None
 
     def report(self) -> list[str]:
         return []

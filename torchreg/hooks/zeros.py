@@ -43,6 +43,8 @@ def keep_zeros(model: Model, optimizer: Optimizer) -> Handle:
 class Masks:
     """Clears the masked entries of the gradients before each step, and of the weights after it."""
 
+    projects = True
+
     def __init__(self, owner: Hook) -> None:
         self.model, self._owner = owner.model, owner
         self._masks: dict[str, tuple[Tensor, Tensor]] = {}  # by name, a weight and its mask
@@ -75,6 +77,8 @@ class Masks:
 
 
 class KeepZeros(Hook):
+    projects = True
+
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
         super().__init__(model, optimizer)
         self._masks = Masks(self)

@@ -1,29 +1,30 @@
-"""Lightning callbacks for `attach` and `constrain`."""
+"""Lightning callbacks for `regularize`, `attach`, `constrain` and `Curves`."""
+
+from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._callbacks import Constraining, Core, Regularizing
+from .._callbacks import Constraining, Core, Drawing, Regularizing
 from .._core.checks import State, check_state
 from .._core.model.wrappers import refuse_sharding
-from .._core.stored import CALLBACK_FORMAT
+from .._core.stored import CALLBACK_FORMAT, CURVES_FORMAT
+from ..auto.controller import Auto
 from . import _features
 from ._host import LightningHost
 
-__all__ = ["Constrain", "Regularize"]
+__all__ = ["Constrain", "Curves", "Regularize"]
 
 
 class _Adapter(Core, Callback):
-    _was_loaded = False
     _averaged_masks: list[Tensor]  # those that the averages of the weights have got
     _stepped = 0  # how many parameters the optimizers had at the last try
 
     @property
     def state_key(self) -> str:
-        # Until `setup` has numbered the unnamed instances, the Trainer only needs their keys to differ.
-        return f"torchreg[{self._label or id(self)}]"
+        return self._key
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy):
@@ -33,12 +34,23 @@ class _Adapter(Core, Callback):
         self._find_label(trainer.callbacks)  # type: ignore[attr-defined]
         if stage == "fit":
             _features.warn_of_finders(trainer)
+            if self.keep_best:
+                _features.refuse_beside_keep_best(trainer)
+            if _features.has_rate_finder(trainer):  # it searches in `on_fit_start`, so ours must come first
+                trainer.callbacks = sorted(trainer.callbacks, key=lambda each: not isinstance(each, Core))  # type: ignore[attr-defined]
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: State) -> None:
+        if trainer.state.fn == "fit" and self._key not in (stored := checkpoint.get("callbacks", {})):
+            self._refuse_lost_state(map(str, stored), trainer.callbacks)  # type: ignore[attr-defined]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A search for the learning rate runs without callbacks, but a hook on the optimizer stays."""
+        is_off = getattr(self, "penalty", None) is None or isinstance(getattr(self, "schedule", None), Auto)
+        if _features.has_rate_finder(trainer) and not (is_off or trainer.ckpt_path or trainer.global_step):
+            self._start(trainer, pl_module, {})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        saved = self._states() if trainer.global_step > 0 else {}
-        if trainer.global_step > 0 and trainer.ckpt_path and not self._was_loaded:
-            self._warn_of_lost_state(trainer.global_step)
-        self._start(trainer, pl_module, saved)
+        self._start(trainer, pl_module, self._states() if trainer.global_step > 0 else {})
         _features.check(trainer, self._hooks().values())
 
     def _start(self, trainer: Trainer, module: LightningModule, saved: State) -> None:
@@ -61,9 +73,25 @@ class _Adapter(Core, Callback):
             _features.mask_averages(trainer, masks)
             self._averaged_masks = list(masks.values())
 
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and (best := self._best()):
+            best.check()
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _features.warn_of_averaged_zeros(trainer, self._hooks().values())
-        self._finish(prints=trainer.is_global_zero)
+        if best := self._best():
+            best.check_last()
+        self._remove_all()
+        self._has_ended = True
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Only now, so that the last checkpoint has the weights that training would go on from."""
+        if vars(self).pop("_has_ended", False):
+            if best := self._best():
+                best.load()
+            self._finish(prints=trainer.is_global_zero)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._remove_all()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._remove_all()
@@ -88,7 +116,7 @@ class _Adapter(Core, Callback):
     def load_state_dict(self, state_dict: State) -> None:
         check_state("callback", state_dict, CALLBACK_FORMAT, ("handles",))
         self._remove_all()
-        self._optimizers, self._saved, self._was_loaded = [], state_dict["handles"], True
+        self._optimizers, self._saved = [], state_dict["handles"]
 
 
 def _stepped(trainer: Trainer) -> int:
@@ -102,9 +130,11 @@ class Regularize(Regularizing, _Adapter):
         penalty: What to add to the loss. Without one, this is `torchreg.regularize`, which chooses.
         mode: "gradient", "decoupled" or "proximal", as in `attach`.
         schedule: Multiplies the strength. Each optimizer gets its own copy of a controller. `Auto()` takes
-            the first validation loader, and the loss of `validation_step` or else `training_step`.
+            the first validation loader, and the loss that `validation_step` logs or returns.
         precondition: As in `attach`.
         compile: As in `attach`.
+        cautious: As in `attach`.
+        keep_best: Ends `fit` on the best of the weights and of their running average, as in `regularize`.
         optimizer_index: The one optimizer to act on. By default, all that hold a selected weight.
         name: The prefix of the logged values and the key in checkpoints; "penalty" by default.
         verbose: Prints `handle.report()` when training ends.
@@ -129,3 +159,59 @@ class Constrain(Constraining, _Adapter):
     Raises:
         ValueError: When training starts: as in `constrain`, or the strategy is FSDP1 or DeepSpeed.
     """
+
+
+class Curves(Drawing, Callback):
+    """`torchreg.Curves` on the trainer's data. It logs after each validation.
+
+    Args:
+        log_dir: "auto" is the logger's folder. With None, nothing is written.
+        loss: `loss(module, batch)`. By default, the one that `validation_step` logs or returns, and the other
+            numbers that it logs.
+        test: Batches of a third split.
+        verbose: Prints `report()` when training ends.
+
+    Raises:
+        ValueError: When training starts: as in `torchreg.Curves`, or there is no validation data.
+    """
+
+    @property
+    def state_key(self) -> str:
+        return "torchreg.Curves"
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved = self.state_dict() if trainer.global_step else None
+        self._curves = None
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
+    ) -> None:
+        if self._curves is None:  # now `keep_best` has started, wherever it is among the callbacks
+            folder = trainer.log_dir if trainer.logger else None
+            callbacks = trainer.callbacks  # type: ignore[attr-defined]
+            self._start(
+                LightningHost(pl_module), callbacks, folder or Path(trainer.default_root_dir, "curves")
+            )
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._log(trainer.global_step)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.enable_validation:
+            self._log(trainer.global_step)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log(trainer.global_step)
+        self._finish(prints=trainer.is_global_zero)
+
+    def state_dict(self) -> State:
+        return (
+            self._curves.state_dict()
+            if self._curves
+            else self._saved or {"format": CURVES_FORMAT, "points": []}
+        )
+
+    def load_state_dict(self, state_dict: State) -> None:
+        check_state("Curves", state_dict, CURVES_FORMAT, ("points",))
+        self._saved, self._curves = state_dict, None

@@ -27,17 +27,27 @@ def hints(trainer: Trainer) -> TrainerHints:
     )
 
 
+def has_rate_finder(trainer: Trainer) -> bool:
+    return bool(_callbacks(trainer, "LearningRateFinder"))
+
+
 def warn_of_finders(trainer: Trainer) -> None:
-    for finder in _callbacks(trainer, "LearningRateFinder", "BatchSizeFinder"):
+    if _callbacks(trainer, "BatchSizeFinder"):
         warnings.warn(
-            f"{type(finder).__name__} runs without the other callbacks, so a search before training does not "
-            "see torchreg's penalty or its memory. The training that follows does.",
+            "BatchSizeFinder runs without the other callbacks, so its search does not see torchreg's memory.",
             stacklevel=2,
         )
 
 
+def refuse_beside_keep_best(trainer: Trainer) -> None:
+    for callback in _callbacks(trainer, "ModelPruning", *_AVERAGERS):
+        raise ValueError(
+            f"{type(callback).__name__} and keep_best would each choose the last weights. Use one of them."
+        )
+
+
 def check(trainer: Trainer, hooks: Iterable[Hook]) -> None:
-    """Raises now what the first pruning would."""
+    """Raises now if a pruning or an average would undo what a hook does."""
     pruned = {
         getattr(layer, name, None)
         for pruning in _callbacks(trainer, "ModelPruning")
@@ -49,6 +59,13 @@ def check(trainer: Trainer, hooks: Iterable[Hook]) -> None:
                 f"{hook.describe()} writes to weights that ModelPruning is going to compute from a mask. "
                 'Use Regularize with mode="gradient", or exclude those weights.'
             )
+        is_held = isinstance(hook, Regularizer) and getattr(hook.schedule, "hold", False)
+        if isinstance(hook, Regularizer) and any(hook.mode.makes_zeros) and not is_held:
+            for averager in _callbacks(trainer, *_AVERAGERS):
+                raise ValueError(
+                    f"{type(averager).__name__} would average the proximal step's exact zeros away. To keep them, "
+                    "use schedule=TargetSparsity(fraction, hold=True)."
+                )
 
 
 @torch.no_grad()
@@ -60,15 +77,3 @@ def mask_averages(trainer: Trainer, masks: Mapping[str, Tensor]) -> None:
         weights = parameters_by_name(average.module if is_wrapped else average)
         for name, mask in masks.items():
             weights[name].masked_fill_(mask.to(weights[name].device), 0)
-
-
-def warn_of_averaged_zeros(trainer: Trainer, hooks: Iterable[Hook]) -> None:
-    if any(
-        isinstance(hook, Regularizer) and any(hook.mode.makes_zeros) and not hook.masks() for hook in hooks
-    ):
-        for averager in _callbacks(trainer, *_AVERAGERS):
-            warnings.warn(
-                f"{type(averager).__name__} has averaged the proximal step's exact zeros away. To keep them, "
-                "use schedule=TargetSparsity(fraction, hold=True).",
-                stacklevel=2,
-            )

@@ -4,6 +4,7 @@ import math
 
 from .._core.checks import State, StoredState, check_number, check_state
 from ..hooks.controller import Context, Controller
+from ..hooks.run import Run
 
 
 class Feedback(Controller):
@@ -64,6 +65,9 @@ class Budget(Feedback):
     def update(self, context: Context) -> float:
         omega = context.omega()
         return self._steer(2 * (omega - self.omega) / (abs(omega) + self.omega))
+
+    def _is_on_target(self, run: Run) -> bool:
+        return run.omega() <= 1.02 * self.omega
 
     def _drive(self, error: float) -> float:
         return math.tanh(error / 0.1)

@@ -95,6 +95,9 @@ class TargetSparsity(Unpickled, Feedback):
         density = max(1 - context.sparsity(), (1 - self.fraction) / 10)
         return self._steer(math.log(density / (1 - self.fraction))) * self._FIRST_STRENGTH / context.strength
 
+    def _is_on_target(self, run: Run) -> bool:
+        return run.mode.plan.sparsity() >= self.fraction - 0.005
+
     def _policy(self) -> StrengthPolicy:
         if self.steps is not None:
             return _InRounds(self)
@@ -129,6 +132,9 @@ class _Holding(ByController):
         return [
             strength * (self._zero_making_factor() if makes_zeros else 1) for strength, makes_zeros in pairs
         ]
+
+    def is_on_target(self) -> bool:
+        return not self.factor()
 
     def report(self) -> list[str]:
         state = "has not landed" if self.factor() else "has landed, and its zeros are held"

@@ -112,7 +112,7 @@ def add_gradient(
         return
     for own, moved in pieces(weights, targets):
         if isinstance(scale, Tensor):
-            torch._foreach_add_(moved, _gradients(own, scale, l1, l2))
+            torch._foreach_add_(moved, _gradients(own, scale.reshape(()), l1, l2))
             continue
         signs = torch._foreach_sign(own)
         if l2:

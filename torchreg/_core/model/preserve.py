@@ -1,6 +1,6 @@
 """Running the real model in eval mode, and putting back whatever the run changes.
 
-Unlike a shared-weight copy, it stays compiled and sharded. No other thread may use it meanwhile.
+Unlike a shared-weight copy, it stays sharded. No other thread may use it meanwhile.
 """
 
 import copy
@@ -9,28 +9,75 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from ..tensors import is_sharded
 
 _MACHINERY = frozenset(vars(nn.Module())) - {"training"}
+_HOOKS = [name for name in _MACHINERY if name.startswith(("_forward_", "_backward_"))]
+_PACKED = 1 << 16  # a larger matrix of integers is a quantized weight
 _MOST_ITEMS = 1024  # a longer container is data, and what is in it is shared
 
 
 @contextmanager
-def preserve_state(modules: Iterable[nn.Module], parameters: Iterable[Tensor] = ()) -> Iterator[None]:
-    """The modules' attributes and buffers, and these parameters' values, are copies for a while."""
+def preserve_state(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """The modules' attributes, buffers and hooks are copies for a while."""
     with ExitStack() as undo:
+        # That path makes nested tensors, which have no gradient.
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
         copies = _Copies(undo)
         for module in modules:
             _stand_in(module, copies, undo)
-        for parameter in parameters:
-            _borrow(parameter, undo)
         yield
+
+
+@contextmanager
+def preserve_parameters(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """A loss may move a momentum teacher. Such a parameter is copied only when it is written to."""
+    frozen = [
+        p for p in parameters if p.grad is None and type(p) in (Tensor, nn.Parameter) and not is_sharded(p)
+    ]
+    with ExitStack() as undo:
+        for parameter in frozen:
+            undo.callback(setattr, parameter, "data", parameter.data)
+        if frozen:
+            undo.enter_context(_CopyOnWrite(frozen, undo))
+        yield
+
+
+class _CopyOnWrite(TorchFunctionMode):
+    def __init__(self, parameters: list[Tensor], undo: ExitStack) -> None:
+        super().__init__()
+        self._undo = undo
+        self._watched: dict[int, list[Tensor]] = {}
+        for parameter in parameters:
+            self._watched.setdefault(_memory(parameter), []).append(parameter.data)
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        is_in_place = name.startswith(("__i", "__setitem")) if name.endswith("__") else name.endswith("_")
+        if is_in_place or "out" in kwargs:
+            for target in tree_leaves(kwargs.get("out", args[:1])):
+                for data in self._watched.pop(_memory(target), ()):
+                    self._undo.callback(data.copy_, data.clone())
+        return func(*args, **kwargs)
+
+
+def _memory(value: object) -> int:
+    is_plain = (
+        isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter) and torch._C._has_storage(value)
+    )
+    return value.untyped_storage()._cdata if is_plain else 0  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -46,7 +93,7 @@ def preserve_state_when_called(known: Iterable[nn.Module]) -> Iterator[Iterable[
     """Also protects any other module that runs, and lists all that do, in the order of their first calls."""
     called: dict[nn.Module, None] = {}
     protected, thread = set(known), threading.get_ident()
-    with ExitStack() as undo, warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
+    with ExitStack() as undo, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*global hooks")
 
         def notice(module: nn.Module, args: object) -> None:
@@ -66,18 +113,49 @@ def _stand_in(module: nn.Module, copies: "_Copies", undo: ExitStack) -> None:
             f"{module.original_name} is compiled by TorchScript, so running it would change it. "
             "Pass the Python module."
         )
-    # In eval mode, PyTorch's own layers write nothing.
+    # PyTorch's own layers write to nothing but their buffers.
     is_stock = type(module).__module__.startswith("torch.nn.modules") and not (
         module._forward_hooks or module._forward_pre_hooks
     )
     _replace(attributes, [] if is_stock else attributes.keys() - _MACHINERY, copies, undo)
-    if not is_stock:
-        _replace(module._buffers, list(module._buffers), copies, undo)
+    for name in _HOOKS:  # transformers adds some when they are first needed
+        attributes[name] = attributes[name].copy()
+    if module._buffers:
+        _replace(
+            module._buffers, [name for name, b in module._buffers.items() if not _is_packed(b)], copies, undo
+        )
+    if (
+        attributes["training"]
+        and _checkpoints(module)
+        and not any(map(_checkpoints, list(module.modules())[1:]))
+    ):
+        attributes["forward"] = partial(_checkpointed, module.forward)
     if attributes.get("max_norm") is not None and (weight := module._parameters.get("weight")) is not None:
         _borrow(weight, undo)  # such an embedding rescales its rows in place
     attributes["training"] = False  # not eval(), whose overrides may merge or freeze weights
     if isinstance(module, nn.RNNBase):  # cuDNN has their backward pass only in training mode
         attributes.update(training=True, dropout=0.0)
+
+
+def _is_packed(buffer: Tensor | None) -> bool:
+    return (
+        buffer is not None and buffer.ndim > 1 and buffer.numel() > _PACKED and not buffer.is_floating_point()
+    )
+
+
+def _checkpoints(module: nn.Module) -> bool:
+    """Such a layer of transformers does so only in training mode."""
+    return vars(module).get("gradient_checkpointing") is True
+
+
+def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+    def without_cache(value: object) -> object:  # the second run would add to it again
+        return None if "Cache" in type(value).__name__ else value
+
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    run = partial(forward, **{name: without_cache(value) for name, value in kwargs.items()})
+    return checkpoint(run, *map(without_cache, args), use_reentrant=False)
 
 
 def _replace(attributes: dict, names: Iterable[str], copies: "_Copies", undo: ExitStack) -> None:
@@ -116,11 +194,16 @@ class _Copies:
                     if isinstance(container[key], dict | list | set | deque):
                         container[key] = self.of(container[key], depth - 1)
             return container
-        numpy = sys.modules.get("numpy.random")
-        if isinstance(value, torch.Generator) or (numpy and isinstance(value, numpy.RandomState)):
-            self._undo.callback(value.set_state, value.get_state())
-        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            self._undo.callback(value.setstate, value.getstate())
-        elif numpy and isinstance(value, numpy.Generator):
-            self._undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+        rewind_later(value, self._undo)
         return value
+
+
+def rewind_later(value: object, undo: ExitStack) -> None:
+    """If it is a random generator."""
+    numpy = sys.modules.get("numpy.random")
+    if isinstance(value, torch.Generator) or (numpy and isinstance(value, numpy.RandomState)):
+        undo.callback(value.set_state, value.get_state())
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        undo.callback(value.setstate, value.getstate())
+    elif numpy and isinstance(value, numpy.Generator):
+        undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)

@@ -58,6 +58,19 @@ def as_it_runs(model: nn.Module) -> nn.Module:
     return unwrap(model) if inner is None else as_it_runs(inner)
 
 
+def in_fabric_precision(model: object) -> None:
+    """Has the module inside Fabric's wrapper convert as the wrapper does. `preserve_state` undoes it."""
+    if isinstance(model, nn.Module) and "_forward_module" in model._modules:
+        precision, forward = vars(model)["_strategy"].precision, unwrap(model).forward
+
+        def converting(*args: object, **kwargs: object) -> object:
+            args, kwargs = precision.convert_input((args, kwargs))
+            with precision.forward_context():
+                return precision.convert_output(forward(*args, **kwargs))
+
+        vars(unwrap(model))["forward"] = converting
+
+
 def module_at(module: nn.Module, path: str) -> Any:
     """By a path without the parts that wrappers add."""
     for name in filter(None, path.split(".")):

@@ -1,0 +1,127 @@
+"""What a report says to do next: how hard each term pulls, and the call that repeats it."""
+
+import glob
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .._core.model.selection import Catalogue, Selector
+from .._core.optimizers.wrappers import updater
+from .._core.tensors import add_up, gather, outside_autograd, squared, upcast
+from ..penalties.base import Penalty
+from .decoupled import Cautious, Decoupled
+from .modes import Mode
+from .plan import Part
+
+_NEGLIGIBLE = 1e-3
+
+
+def pulls(mode: Mode, strengths: list[float], is_in_gradient: bool) -> dict[str, float]:
+    """By term, ‖λ∇Ω‖ over what it competes with. `is_in_gradient` says that `.grad` has the penalty's."""
+    plan, found = mode.plan, {}
+    with outside_autograd(), mode.agreeing():
+        own: list[dict[Tensor, Tensor]] = [{} for _ in plan.parts]
+        for part, strength, gradients in zip(plan.parts, strengths, own, strict=True):
+            for weights, units in plan.unit_gradients(part, part.measuring) if strength else ():
+                gradients.update({p: strength * gather(unit) for p, unit in zip(weights, units, strict=True)})
+        added = [each for part, each in zip(plan.parts, own, strict=True) if mode.through_gradient(part.term)]
+        for name, gradients in zip(plan.names, own, strict=True):
+            rivals = [
+                _rival(mode, p, [each[p] for each in added if p in each and is_in_gradient])
+                for p in gradients
+            ]
+            rival = float(add_up([squared(each).sum() for each in rivals if each is not None]))
+            if rival > 0 or not gradients:
+                square = float(add_up([squared(each).sum() for each in gradients.values()]))
+                found[name] = math.sqrt(square / (rival or 1))
+    return found
+
+
+def _rival(mode: Mode, weight: Tensor, added: list[Tensor]) -> Tensor | None:
+    """The data's gradient, or in decoupled mode the optimizer's step over its learning rate."""
+    group = mode.optimizer.param_groups[mode.plan.group_of[id(weight)]]
+    state = updater(mode.optimizer).state.get(weight, {})
+    gradient = None if weight.grad is None else upcast(gather(weight.grad)).to_dense()
+    momentum = next(
+        (state[key] for key in ("exp_avg", "momentum_buffer") if state.get(key) is not None), None
+    )
+    spread = None
+    if "exp_avg_sq" in state and "betas" in group and state["exp_avg_sq"].shape == weight.shape:
+        count = max(float(state.get("step", math.inf)), 1)
+        spread = (upcast(gather(state["exp_avg_sq"])).abs() / (1 - float(group["betas"][1]) ** count)).sqrt()
+        if isinstance(mode, Decoupled) and momentum is not None:
+            return (
+                gather(momentum) / (1 - float(group["betas"][0]) ** count) / (spread + group.get("eps", 1e-8))
+            )
+    if isinstance(mode, Decoupled):
+        return gradient if momentum is None else upcast(gather(momentum))
+    return spread if gradient is None else gradient - sum(added, torch.zeros(()))
+
+
+def too_weak(pulls: dict[str, float]) -> list[str]:
+    return [
+        f"{name} pulls only {pull:.1g} times as hard as the data, which is too small to matter. Raise its strength."
+        for name, pull in pulls.items()
+        if 0 < pull < _NEGLIGIBLE
+    ]
+
+
+def call_to_paste(mode: Mode, strengths: list[float]) -> list[str]:
+    """No lines where a term is the user's own, or has arguments that cannot be written out."""
+    plan = mode.plan
+    if not isinstance(plan.model, nn.Module):
+        return []
+    acting = [each for each in zip(plan.summands, plan.parts, strengths, strict=True) if each[2]]
+    terms = [_code(penalty, part, strength, plan.model) for penalty, part, strength in acting]
+    if not terms or None in terms:
+        return []
+    options = f'mode="{mode.name}"' + ", cautious=True" * isinstance(mode, Cautious)
+    options += ", precondition=False" * (not mode.precondition)
+    lines = [
+        "To train from the start with these strengths:",
+        f"    torchreg.attach({' + '.join(map(str, terms))}, model, optimizer, {options})",
+    ]
+    decays = [strength for _, part, strength in acting if part.kind == "L2" and type(mode) is Decoupled]
+    return lines + [
+        f"On its weights, that L2 equals AdamW's weight_decay={2 * decay:.4g}." for decay in decays
+    ]
+
+
+def _code(penalty: Penalty, part: Part, strength: float, model: nn.Module) -> str | None:
+    selector, options = penalty._selector, dict(penalty._options())
+    if not type(penalty).__module__.startswith("torchreg.") or getattr(penalty, "_importance", None):
+        return None
+    if part.kind != "ChannelLasso":
+        flags = {name: getattr(selector, name) for name in ("biases", "norms")}
+        options |= {
+            name: flag
+            for name, flag in flags.items()
+            if flag != (name == "norms" and part.kind == "Lipschitz")
+        }
+    if selector.include is not None or selector.exclude:
+        usual = [
+            s.name
+            for s in Selector(biases=selector.biases, norms=selector.norms).slots(Catalogue(model))
+            if s.trainable
+        ]
+        names = [slot.name for slot in part.slots]
+        others = [name for name in usual if name not in names]
+        if len(others) >= len(names) or not set(names) <= set(usual):
+            options["include"] = list(map(glob.escape, names))
+        elif others:
+            options["exclude"] = list(map(glob.escape, others))
+    if selector.stacked:
+        options["stacked"] = [glob.escape(slot.name) for slot in part.slots if slot.stacked]
+    if part.kind == "Prior" or getattr(penalty, "example_inputs", None) is not None:
+        return None
+    arguments = [
+        f"{strength:.4g}",
+        *(f"{name}={value!a}" for name, value in options.items() if not _is_infinite(value)),
+    ]
+    arguments += ["reference=model.state_dict()"] * (part.kind == "L2SP")
+    return f"torchreg.{part.kind}({', '.join(arguments)})"
+
+
+def _is_infinite(value: object) -> bool:
+    return isinstance(value, float) and math.isinf(value)
