@@ -2,11 +2,13 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from .config import parse_with_keys
 from .results.outcome import Comparison
@@ -34,9 +36,9 @@ def compare(
             objects[key], flags[key] = value, f"<{getattr(value, '__name__', type(value).__name__)}>"
     flags = {key: _plain(value) for key, value in flags.items()}
     chosen, keys = parse_with_keys([] if config is None else ["--config", os.fspath(config)], flags)
-    from .training.comparison import run_comparison
+    with mock.patch.dict(os.environ), _as_a_guest():  # importing the frameworks sets some variables too
+        from .training.comparison import run_comparison
 
-    with _as_a_guest():
         return run_comparison(chosen, keys, **objects, prints=False)
 
 
@@ -48,13 +50,18 @@ def _plain(value: object) -> object:
 
 @contextmanager
 def _as_a_guest() -> Iterator[None]:
-    """Quiet as the command is, and the caller gets its thread count and its logging back."""
+    """Quiet as the command is, and the caller gets its threads, logging, random state and environment back."""
     import torch
+    from lightning.pytorch.utilities.seed import isolate_rng
 
     loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
     threads, levels = torch.get_num_threads(), [logger.level for logger in loggers]
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng([]):
+        with (
+            mock.patch.object(sys, "path", list(sys.path)),
+            warnings.catch_warnings(),
+            isolate_rng(torch.cuda.is_initialized()),
+        ):
             warnings.filterwarnings("ignore", module=r"lightning\.")
             for logger in loggers:
                 logger.setLevel(logging.ERROR)

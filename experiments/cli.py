@@ -1,6 +1,7 @@
 """The `torchreg` command."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -16,16 +17,20 @@ STUDIES = ("polynomial", "logistic", "path", "prior", "lipschitz", "certified", 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        prog="torchreg", description="Experiments that show overfitting and its cures."
+        prog="torchreg", allow_abbrev=False, description="Experiments that show overfitting and its cures."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("compare", help="compare regularizers on a model and data", add_help=False)
-    predict = commands.add_parser("predict", help="apply a comparison's winner to new data")
+    commands.add_parser(
+        "compare", help="compare regularizers on a model and data", add_help=False, allow_abbrev=False
+    )
+    predict = commands.add_parser(
+        "predict", help="apply a comparison's winner to new data", allow_abbrev=False
+    )
     predict.add_argument("run_dir", type=_path, help="the comparison's folder")
     predict.add_argument("data", type=_path, help="a CSV file, or a folder of images")
     predict.add_argument("--out", type=_path, help="the CSV file to write; by default it is printed")
     predict.add_argument("--model", help="the import path of the model, if it is your own")
-    study = commands.add_parser("study", help="draw one idea as a picture")
+    study = commands.add_parser("study", help="draw one idea as a picture", allow_abbrev=False)
     study.add_argument("name", choices=STUDIES)
     study.add_argument("--out", type=Path, help="the output folder; by default a new one under runs/")
     study.add_argument(
@@ -35,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--device", choices=("cpu", "cuda"), default="cpu", help="for compact: where it trains"
     )
     options, rest = parser.parse_known_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a column's letters
     try:
         # These import torch, so they wait until the flags are known to be good.
         if options.command == "compare":

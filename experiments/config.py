@@ -1,5 +1,7 @@
 """A comparison's settings, from presets, a YAML file and flags. No torch is imported, so --help is quick."""
 
+import argparse
+import csv
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -17,7 +19,10 @@ _PRESETS = Path(__file__).parent / "presets"
 _LIMITS = {"image_size": 2048, "lr": 1e30}
 _MOST_ARMS = 100
 _HIGHER_IS_BETTER = re.compile(r"(?i)^(?!.*(loss|err)).*(acc|auc|auroc|f1|precision|recall|r2|r²|iou|dice)")
-_ADDED_AFTER_FORMAT_1 = ("auto", "target", "monitor", "monitor_mode", "keep_columns")
+_ADDED_AFTER_FORMAT_1 = ("auto", "target", "monitor", "monitor_mode", "keep_columns", "group", "time", "drop")
+_COLUMN_FLAGS, _LISTS = ("target", "group", "time", "keep_columns", "drop"), ("keep_columns", "drop")
+# The default arms' strengths were found with these settings, and hold for no others.
+_TUNED_FOR = ("data", "model", "model_args", "label_noise", "train_size", "image_size", "optimizer", "task")
 
 
 def _flag(help: str) -> Any:
@@ -35,6 +40,9 @@ class Settings:
     data_args: dict[str, Any] = _flag("Arguments of your LightningDataModule, as in --data-args.root=x.")
     target: str | None = _flag("The column of a CSV file to predict.")
     keep_columns: list[str] | None = _flag("Columns to learn from although they seem to number the rows.")
+    drop: list[str] | None = _flag("Columns to leave out, as in --drop=[ticket,name].")
+    group: str | None = _flag("A column such as a patient's id. Rows that share its value stay in one split.")
+    time: str | None = _flag("A column of dates or numbers. Validation and test take the latest rows.")
     task: Literal["classification", "regression"] | None = _flag("By default, float targets mean regression.")
     train_size: int | None = _flag(
         "Training examples: 300 for digits, 2000 for torchvision's sets, else all."
@@ -42,21 +50,23 @@ class Settings:
     val_size: int | None = _flag(
         "Validation examples: 300 for digits, 2000 for torchvision's sets, else 15%%."
     )
-    label_noise: float = _flag("The share of training labels to flip; 0.2 for digits.")
+    label_noise: float = _flag("The share of training labels to flip.")
     image_size: int | None = _flag("Resizes images to this side; 32 for a folder.")
     model: str = _flag("mlp, cnn, a torchvision classifier's name, or the import path of an nn.Module.")
     model_args: dict[str, Any] = _flag("Arguments of the model, as in --model-args.width=256.")
-    epochs: int = _flag("Epochs per run; 100 for digits.")
+    epochs: int = _flag("Epochs per run; 50, or 150 for digits.")
     batch_size: int | None = _flag("Examples per step, over all devices: 64, or your DataModule's.")
     optimizer: Literal["adam", "sgd"] = _flag("Adam, or SGD with momentum 0.9.")
     lr: float = _flag("The learning rate; 0.002 for torchvision's sets.")
     lr_decay: Literal["none", "cosine"] = _flag("How it falls; cosine for torchvision's sets.")
     seeds: list[int] = _flag("Each arm runs once per seed, as in --seeds=[0,1,2].")
-    arms: dict[str, Any] = _flag("Names mapped to penalty, mode, schedule, precondition, or bound and per.")
+    arms: dict[str, Any] = _flag(
+        "Names mapped to a penalty with its options, label_smoothing, dropout or keep_best."
+    )
     only: list[str] | None = _flag("Runs just these arms, as in --only=[none,l2].")
     tune: bool = _flag("First searches each arm's strength on validation data.")
     tune_seeds: list[int] = _flag("The seeds of that search.")
-    auto: bool = _flag("Each arm finds its own strength while it trains.")
+    auto: bool = _flag("Each arm finds its own strength; the default on other data or models.")
     monitor: str | None = _flag(
         "What runs are judged by: val_accuracy, val_balanced_accuracy, val_auc, val_rmse, val_r2, or a "
         "metric that your validation_step logs."
@@ -91,6 +101,7 @@ def _parser() -> Parser:
         description="Trains one model with and without each regularizer, and compares them.",
         print_config=None,
         exit_on_error=False,
+        allow_abbrev=False,
     )
     parser.add_argument("--config", type=str | None, help="A YAML file with any of these settings.")
     defaults: dict[str, Any] = read_yaml(_PRESETS / "compare.yaml") | {"arms": {}}
@@ -107,7 +118,7 @@ def parse(argv: Sequence[str]) -> Settings:
 
 def parse_with_keys(argv: Sequence[str], keywords: Mapping[str, Any] = {}) -> tuple[Settings, set[str]]:
     """Also the settings that the user gave, by flag, config or keyword."""
-    parser, arguments = _parser(), [_with_underscores(word) for word in argv]
+    parser, (columns, arguments) = _parser(), _column_flags([_with_underscores(word) for word in argv])
     config = parser.parse_args(arguments).config
     own = read_yaml(Path(config).expanduser()) if config else {}
     own = {str(key).replace("-", "_"): value for key, value in own.items()} | dict(keywords)
@@ -117,9 +128,10 @@ def parse_with_keys(argv: Sequence[str], keywords: Mapping[str, Any] = {}) -> tu
     flagged = {re.split(r"[=.]", word[2:])[0].replace("-", "_") for word in argv if word.startswith("--")}
     # The parser would read the quoted text '007' as a number, so it does not see these.
     verbatim = {key: own[key] for key in ("model_args", "data_args") if isinstance(own.get(key), dict)}
-    parsed = {key: value for key, value in own.items() if key not in verbatim}
-    if isinstance(own.get("arms"), dict) and len(own["arms"]) > _MOST_ARMS:
-        raise UserError(f"{source} has more than the limit of {_MOST_ARMS} arms.")
+    columns = {key: own[key] for key in _COLUMN_FLAGS if own.get(key) is not None} | columns
+    columns = {key: _names(key, value) for key, value in columns.items()}
+    parsed = {key: value for key, value in own.items() if key not in (*verbatim, *_COLUMN_FLAGS)}
+    _check_arms(own.get("arms"))
 
     def over(presets: dict[str, Any]) -> Settings:
         try:
@@ -128,11 +140,43 @@ def parse_with_keys(argv: Sequence[str], keywords: Mapping[str, Any] = {}) -> tu
             raise UserError(f"In {source}: {error}") from None
         values = parser.parse_args(arguments, namespace=layers).as_dict()
         values |= {key: base | (values[key] or {}) for key, base in verbatim.items()}
-        return Settings(**{name: values[name] for name in names})
+        return Settings(**{name: (values | columns)[name] for name in names})
 
-    data = over({}).data
+    data, keys = over({}).data, flagged | own.keys()
     preset = "torchvision" if data in TORCHVISION_DATA else "digits" if data == "digits" else None
-    return _checked(over(read_yaml(_PRESETS / f"{preset}.yaml") if preset else {})), flagged | own.keys()
+    settings = _checked(over(read_yaml(_PRESETS / f"{preset}.yaml") if preset else {}))
+    usual = read_yaml(_PRESETS / "compare.yaml") | read_yaml(_PRESETS / "digits.yaml")
+    if not (keys & {"arms", "auto"} or settings.tune):
+        settings.auto = any(getattr(settings, key) != usual.get(key) for key in _TUNED_FOR)
+    return settings, keys
+
+
+def _column_flags(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """They are taken out first, because the other flags' values are read as YAML."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name in _COLUMN_FLAGS:
+        parser.add_argument(
+            *{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, default=argparse.SUPPRESS
+        )
+    try:
+        found, rest = parser.parse_known_args(argv)
+    except argparse.ArgumentError as error:
+        raise UserError(str(error)) from None
+    return vars(found), rest
+
+
+def _names(key: str, value: object) -> str | list[str]:
+    if key not in _LISTS:
+        return str(value)
+    if isinstance(value, str) and re.fullmatch(r"\[.*\]", value):
+        quote = "'" if re.search(r"[\[,] *'", value) else '"'
+        value = next(csv.reader([value[1:-1]], skipinitialspace=True, quotechar=quote), [])
+    return list(map(str, value if isinstance(value, list) else [value]))
+
+
+def _check_arms(arms: object) -> None:
+    if isinstance(arms, dict) and len(arms) > _MOST_ARMS:
+        raise UserError(f"There are {len(arms)} arms, which is more than the limit of {_MOST_ARMS} arms.")
 
 
 def _with_underscores(word: str) -> str:
@@ -145,6 +189,9 @@ def unknown_key(key: object, where: object, known: Sequence[str]) -> UserError:
 
 
 def _checked(settings: Settings) -> Settings:
+    _check_arms(settings.arms)
+    if settings.group and settings.time:
+        raise UserError("group and time ask for different splits. Give one of them.")
     settings.trainer = settings.trainer or {}
     settings.model_args, settings.data_args = settings.model_args or {}, settings.data_args or {}
     settings.epochs = settings.trainer.pop("max_epochs", settings.epochs)
@@ -156,17 +203,7 @@ def _checked(settings: Settings) -> Settings:
             value is not None and not 0 < float(value) < math.inf
         ):
             raise UserError(f"{name} is {value}. Give a positive number.")
-    for name in (
-        "data",
-        "data_dir",
-        "model",
-        "label_noise",
-        "optimizer",
-        "lr_decay",
-        "arms",
-        "seeds",
-        "tune_seeds",
-    ):
+    for name in "data data_dir model label_noise optimizer lr_decay arms seeds tune_seeds".split():  # noqa: SIM905
         if getattr(settings, name) in (None, [], {}, ""):
             raise UserError(f"{name} is empty. Give it a value, or leave it out for the default.")
     for name, limit in _LIMITS.items():

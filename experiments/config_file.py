@@ -7,8 +7,9 @@ from typing import Any
 import yaml
 
 from .errors import UserError
+from .text import read_text
 
-_MOST_BYTES = 1 << 20
+_COLUMNS = ("target", "group", "time", "drop", "keep_columns", "keep-columns")
 _MOST_LEVELS = 32
 _MOST_VALUES = 20_000  # with every alias written out
 
@@ -59,6 +60,14 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _as_text(settings: yaml.Node | None) -> None:
+    """A column may be named No or 2020."""
+    for key, value in settings.value if isinstance(settings, yaml.MappingNode) else ():
+        for node in [value, *_children(value)] if key.value in _COLUMNS else ():
+            if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
+                node.tag = "tag:yaml.org,2002:str"
+
+
 def _children(node: yaml.Node | None) -> list[yaml.Node]:
     if isinstance(node, yaml.MappingNode):
         return [child for pair in node.value for child in pair]
@@ -71,14 +80,15 @@ def _problem(text: str, mark: Any) -> yaml.YAMLError:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise UserError(f"{path} is over 1 MB, which is too large for a file of settings.")
-        with path.open("rb") as file:
-            content = yaml.load(file, _Loader)
+        loader = _Loader(read_text(path, most_megabytes=1))
+        _as_text(node := loader.get_single_node())
+        content = node and loader.construct_document(node)
+    except UserError:
+        raise
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{path} is not valid YAML in UTF-8: {error}") from None
+        raise UserError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(content, dict | None):
         raise UserError(f"{path} must hold settings as `key: value` lines.")
     return content or {}

@@ -26,7 +26,7 @@ def is_own(settings: Settings) -> bool:
 
 def load_source(settings: Settings, own: OwnData | None = None) -> Source:
     name, path = settings.data, Path(settings.data).expanduser()
-    for key in ("target", "keep_columns"):
+    for key in ("target", "keep_columns", "drop", "group", "time"):
         if getattr(settings, key) is not None and not _is_table(settings):
             raise UserError(f"{key} names a column of a CSV file, and {name} is none.")
     if own or is_own(settings):
@@ -41,4 +41,4 @@ def load_source(settings: Settings, own: OwnData | None = None) -> Source:
         return image_folder(path, settings.image_size or 32)
     from .table import table  # pandas takes a while to import
 
-    return table(path, settings.target, settings.task, settings.keep_columns or ())
+    return table(path, settings)

@@ -4,85 +4,103 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Collection
-from itertools import islice
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from ..errors import UserError
+from ..text import read_text
+from .numbers import as_numbers
 
-_MOST_BYTES = 100_000_000
-_SEPARATORS = "\t;,| :"  # a tie goes to the one that is rarer in names
+_MOST_MEGABYTES = 100
+_SEPARATORS, _RARE_SEPARATORS = "\t;,|", " :"
+_MOST_TITLE_ROWS = 50
 _TOTAL = re.compile(r"(?i)(grand |sub-? ?)?(totals?|sum|average|mean):?")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]\s*\S|[\t\r]")
 _SIGNED_NUMBER = re.compile(r"\s*[+-][\d.,]+([eE][+-]?\d+)?\s*")
 
 
-def read_cells(path: Path) -> pd.DataFrame:
-    if path.stat().st_size > _MOST_BYTES:
-        raise UserError(f"{path} is over the limit of {_MOST_BYTES // 10**6} MB.")
+def folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def read_cells(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
+    """The header is the row that names the `wanted` columns. Those get their wanted spelling."""
+    text = read_text(path, _MOST_MEGABYTES).replace("\r\n", "\n").replace("\r", "\n")
+    separator, skipped = _header(lines := text.split("\n", _MOST_TITLE_ROWS), wanted)
+    body = "\n".join(lines[skipped:])
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
-    rows = _rows(path, text, separator := _separator(path, text))
-    if not rows:
+        # pandas pads a short row in silence, so the fields are counted too.
+        rows = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True)
+        widths = np.array([len(row) for row in rows] or [0])
+        cells = pd.read_csv(
+            io.StringIO(body), sep=separator, names=range(max(widths.max(), 1)), dtype=object, index_col=False,
+            na_filter=False, skip_blank_lines=False, skipinitialspace=True,
+        )  # fmt: skip
+    except (csv.Error, ValueError) as error:
+        reason = re.sub(r"row (\d+)", lambda found: f"row {int(found[1]) + skipped + 1}", str(error))
+        raise UserError(f"Cannot read {path} as a table: {reason}. Check its quotes.") from None
+    if not (cells := cells.map(str.strip).set_axis(cells.index + skipped + 1)).any(axis=None):
         raise UserError(f"Cannot read {path} as a table: it is empty.")
-    names = [unicodedata.normalize("NFC", name) for name in rows.pop(min(rows))]
-    if not rows:
-        raise UserError(f"{path} has no rows under its header.")
-    named = max(position for position, name in enumerate(names, 1) if name)
-    for number, row in rows.items():
-        if len(row) < named or any(row[len(names) :]):
-            raise UserError(
-                f"Row {number} of {path} has {'fewer' if len(row) < named else 'more'} fields than the "
-                f"header, with {separator!r} as the separator. Remove any title above the header, and put "
-                "quotes around a cell that holds the separator."
-            )
-    padded = [(row + [""] * (len(names) - len(row)))[: len(names)] for row in rows.values()]
-    cells = pd.DataFrame(padded, index=list(rows), columns=names, dtype=object)
+    _check_rows(path, cells, widths, separator)
+    names = [unicodedata.normalize("NFC", name) for name in cells.iloc[0]]
+    is_blank = (widths <= 1) & (cells[0] == "")
+    cells = cells[~is_blank].iloc[1:].set_axis(names, axis=1)
     cells = cells.loc[:, (cells.columns != "") | (cells != "").any().to_numpy()]
+    if cells.empty:
+        raise UserError(f"{path} has no rows under its header.")
     if (cells.columns == "").sum() > 1:
-        raise UserError(
-            f"The first line of {path} does not name every column. Remove any title above the header."
-        )
+        raise UserError(f"The header of {path}, in row {skipped + 1}, does not name every column.")
     if cells.columns.has_duplicates:
-        name = cells.columns[cells.columns.duplicated()][0]
-        raise UserError(f"{path} has two columns named {name!r}. Rename one.")
+        raise UserError(
+            f"{path} has two columns named {cells.columns[cells.columns.duplicated()][0]!r}. Rename one."
+        )
+    for name in set(wanted) - set(names):
+        if (
+            len(alike := [own for own in cells.columns if folded(own) == folded(name) and own not in wanted])
+            == 1
+        ):
+            cells = cells.rename(columns={alike[0]: name})
+    cells.attrs["separator"] = separator
     return cells
 
 
-def _rows(path: Path, text: str, separator: str) -> dict[int, list[str]]:
-    rows, number = {}, 0
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        for number, row in enumerate(reader, 1):
-            if any(cells := [cell.strip() for cell in row]):
-                rows[number] = cells
-    except csv.Error as error:
-        raise UserError(f"Cannot read row {number + 1} of {path}: {error}. Check its quotes.") from None
-    return rows
+def _header(lines: list[str], wanted: Sequence[str]) -> tuple[str, int]:
+    """The separator, and the number of lines above the header."""
+    names, declared = set(map(folded, wanted)), re.fullmatch(r'(?i)"?sep=(.)"?\s*', lines[0])
+
+    def fit(candidate: tuple[str, int]) -> tuple[int, bool, int]:
+        row = next(
+            csv.reader([lines[candidate[1]][:100_000]], delimiter=candidate[0], skipinitialspace=True), []
+        )
+        found = len(names.intersection(map(folded, row)))
+        is_usual = candidate[0] in _SEPARATORS and len(row) > 1
+        return found, is_usual, len(list(filter(None, row))) if found else 0
+
+    separators = declared[1] if declared else _SEPARATORS + _RARE_SEPARATORS
+    numbers = range(bool(declared), max(min(len(lines), _MOST_TITLE_ROWS), 1))
+    return max(
+        ((separator, number) for number in numbers for separator in separators), key=fit, default=(",", 0)
+    )
 
 
-def _separator(path: Path, text: str) -> str:
-    """The one under which most of the first rows are as wide as the header."""
-
-    def agreement(separator: str) -> int:
-        reader = csv.reader(io.StringIO(text[:100_000]), delimiter=separator, skipinitialspace=True)
-        header, *widths = [len(row) for row in islice(reader, 100) if row] or [0]
-        return widths.count(header) if header > 1 else 0
-
-    if agreement(best := max(_SEPARATORS, key=agreement)):
-        return best
-    return "\t" if path.suffix.lower() == ".tsv" else ","
-
-
-def as_numbers(cells: pd.Series) -> pd.Series:
-    """With NaN for what is no number."""
-    plain = cells.str.normalize("NFKC").str.replace("[−–]", "-", regex=True)
-    return pd.to_numeric(plain, errors="coerce").astype(float)
+def _check_rows(path: Path, cells: pd.DataFrame, widths: np.ndarray, separator: str) -> None:
+    is_filled = (cells != "").to_numpy()
+    for _, column in cells.items():
+        long = column[column.str.contains("\n", regex=False)]
+        for row, cell in long.items():
+            if cell.count(separator) == cell.count("\n") * (widths[0] - 1):
+                raise UserError(
+                    f'A lone " in line {row} of {path} swallows the lines after it. Close it, or remove it.'
+                )
+    is_short = is_filled.any(1) & (widths <= np.flatnonzero(is_filled[0]).max(initial=0))
+    for position in np.flatnonzero(is_short | is_filled[:, widths[0] :].any(1)):
+        raise UserError(
+            f"Row {cells.index[position]} of {path} has {'fewer' if is_short[position] else 'more'} fields than the "
+            f"header, with {separator!r} as the separator. Put quotes around a cell that holds the separator."
+        )
 
 
 def summary_rows(cells: pd.DataFrame, categories: Collection[str] = ()) -> list[int]:
@@ -96,8 +114,14 @@ def summary_rows(cells: pd.DataFrame, categories: Collection[str] = ()) -> list[
 
 
 def _is_summary(row: pd.Series, above: pd.DataFrame, categories: Collection[str]) -> bool:
-    position, label = next((position, cell) for position, cell in enumerate(row) if cell)
-    if _TOTAL.fullmatch(label) and label not in {*categories, *above.iloc[:, position]}:
+    position, label = next(((position, cell) for position, cell in enumerate(row) if cell), (0, ""))
+    column = above.iloc[:, position]
+    # A full row with a name in a column of names is somebody called Sum.
+    if (
+        _TOTAL.fullmatch(label)
+        and label not in {*categories, *column}
+        and (not all(row) or as_numbers(column).notna().any())
+    ):
         return True
     # In any language, a total is the sum of what is above it.
     for position, total in enumerate(as_numbers(row)):

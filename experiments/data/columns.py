@@ -1,7 +1,6 @@
 """How a table's columns become a network's inputs, in training and in prediction alike."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,8 +9,9 @@ import pandas as pd
 import torch
 
 from ..errors import UserError
-from .cells import as_numbers
-from .examples import listed
+from .cells import folded
+from .examples import listed, words_of
+from .numbers import as_numbers
 
 MOST_NUMBERED_CLASSES = 20
 TEXT_GAPS = ["", "na", "n/a", "#n/a", "nan", "null", "?"]  # "None" and "-" can be categories
@@ -39,23 +39,32 @@ def numbers_in(cells: pd.Series, may_be_text: bool = True, may_mix: bool = False
     filled = cells[~cells.str.lower().isin(_NUMBER_GAPS)]
     numbers = as_numbers(filled)
     odd = filled[~np.isfinite(numbers) | (numbers.abs() > 1e30)]
+    if may_be_text and filled.str.fullmatch(r"0\d+").any():  # a code, such as the zip code 02134
+        return None
     if odd.empty:
         return numbers.reindex(cells.index)
     looks_numeric = np.isfinite(numbers) | filled.str.fullmatch(r"[-−+$€£(]{0,2}\s?\d[\d.,\s']*[%€)]?")
-    is_a_few_codes = filled.nunique() <= MOST_NUMBERED_CLASSES and len(odd) >= 0.05 * len(filled)
-    is_text = looks_numeric.mean() <= 0.5 or (is_a_few_codes and not looks_numeric.all())
+    # One stray word among numbers is a typo, and many are codes, such as tickets.
+    is_text = looks_numeric.mean() <= (
+        0.95 if odd.nunique() > 2 or filled.nunique() <= MOST_NUMBERED_CLASSES else 0.5
+    )
     if may_mix or (may_be_text and is_text):
         return None
     raise UserError(
         f"The column {cells.name!r} holds numbers, but row {odd.index[0]} has {odd.iloc[0]!r}. Write plain, "
-        "finite numbers with a decimal point, and leave gaps empty."
+        "finite numbers, and leave gaps empty."
     )
 
 
 def spelling(cell: str) -> str:
     """What the spellings of one category share. Single letters may differ by case on purpose."""
-    folded = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
-    return "" if folded in TEXT_GAPS else folded if len(cell) > 1 else cell
+    return (
+        ""
+        if folded(cell) in TEXT_GAPS
+        else cell
+        if len(cell) == 1 or re.search("[²³¹⁰-₉]", cell)
+        else folded(cell)
+    )
 
 
 def read_columns(cells: pd.DataFrame, kept: Sequence[str]) -> tuple[list[Column], list[str]]:
@@ -82,8 +91,7 @@ def _number(numbers: pd.Series, is_kept: bool) -> tuple[Column | None, str]:
         return None, "it is empty"
     remark, values = f"{gaps:,} gaps" if gaps else "", numbers.dropna()
     if not is_kept and len(values) >= _FEWEST_ROWS and (values % 1 == 0).all():
-        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-        is_named = name.isascii() and _ID_NAME.fullmatch(" ".join(words))
+        is_named = name.isascii() and _ID_NAME.fullmatch(words_of(name))
         is_dense = values.is_unique and values.max() - values.min() < 1.5 * len(values)
         if is_dense or (is_named and values.nunique() > 0.9 * len(values)):
             return None, "it numbers the rows; --keep-columns would use it"
@@ -101,7 +109,7 @@ def _text(cells: pd.Series) -> tuple[Column | None, str]:
     if len(names) > min(_MOST_CATEGORIES, len(cells) / 2):
         return None, f"text with {len(names):,} different values"
     remarks = [f"{len(names)} values", *respelt]
-    return Column(str(cells.name), sorted(names.values())), listed(remarks, 4, str)
+    return Column(str(cells.name), [names[key] for key in sorted(names)]), listed(remarks, 4, str)
 
 
 def encode(cells: pd.DataFrame, columns: Sequence[Column]) -> tuple[torch.Tensor, list[str]]:

@@ -1,9 +1,12 @@
 """Examples that are fetched a batch at a time, wherever they lie."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
@@ -19,6 +22,9 @@ class Examples:
     fetch: Callable[[Tensor], Batch]
     rows: Tensor
     names: Sequence[int | str] = ()  # for each row, its number in a table or its file
+    groups: np.ndarray | None = None  # rows with one number stay in one split
+    labels: np.ndarray | None = None  # the classes, which each split gets its share of
+    is_in_time: bool = False  # the groups are ranks in time
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -44,7 +50,10 @@ class Source:
     fingerprint: str = ""  # changes when the files do
     datamodule: LightningDataModule | None = None
     in_memory: bool = False
-    workers: int = 0
+    loader_options: dict[str, Any] = field(default_factory=dict)
+    content: str = ""  # a hash of what the fingerprint leaves out
+    how_split: str = ""
+    file: Path | None = None
     is_table: bool = False
     is_raw: bool = False  # then each seed standardises it by its training examples
     target_unit: float = 1.0  # where the targets are standardised already
@@ -81,3 +90,7 @@ def listed(names: Sequence[str], most: int = 30, show: Callable[[str], str] = re
     return ", ".join(map(show, names[:most])) + (
         f" and {len(names) - most:,} more" if len(names) > most else ""
     )
+
+
+def words_of(name: str) -> str:
+    return " ".join(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))

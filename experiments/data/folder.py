@@ -12,28 +12,14 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..errors import UserError
-from .examples import Examples, OneByOne, Source, listed
+from .examples import Examples, OneByOne, Source, listed, words_of
 
 _SPLITS = {
     "train": r"train(ing)?",
     "val": r"val(id(ation|ate)?)?|dev|eval(uation)?",
     "test": r"test(ing)?|holdout",
 }
-_EXTENSIONS = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".heic",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+_EXTENSIONS = re.compile(r"(?i)\.(avif|bmp|gif|heic|jfif|jpe?g|pgm|png|ppm|tiff?|webp)")
 
 
 @dataclass(frozen=True)
@@ -47,7 +33,7 @@ class _Images:
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _EXTENSIONS
+    return bool(_EXTENSIONS.fullmatch(path.suffix))
 
 
 def read_image(path: Path, size: int) -> Tensor:
@@ -58,7 +44,7 @@ def read_image(path: Path, size: int) -> Tensor:
             if image.mode[0] in "IF":  # deep grey, which `convert` would clip
                 image = _eight_bit(image)
             image = image.convert("RGBA").resize((size, size), Image.Resampling.BILINEAR)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # a damaged header can raise nearly anything
         raise UserError(
             f"Cannot read the image {path}: {error}. Remove it, or save it as PNG or JPEG."
         ) from None
@@ -92,16 +78,24 @@ def image_folder(root: Path, size: int) -> Source:
             f"{folders['train']} needs at least two subfolders, one for each class, and has {len(classes)}."
         )
     parts, used, digest = {}, set(), hashlib.sha256()
-    darkest, brightest = 1.0, -1.0
+    darkest, brightest, seen = 1.0, -1.0, dict[str, int]()
     for split, folder in folders.items():
         files = _labelled_files(folder, classes)
+        groups = []
         for path, _ in files:
             image = read_image(path, size)  # now, and not an hour into training
             darkest, brightest = min(darkest, image.min().item()), max(brightest, image.max().item())
             digest.update(bytes(path.relative_to(root)) + str(path.stat().st_size).encode())
             used.add(path)
+            groups.append(seen.setdefault(hashlib.sha256(image.numpy().tobytes()).hexdigest(), len(seen)))
         names = [path.relative_to(root).as_posix() for path, _ in files]
-        parts[split] = Examples(OneByOne(_Images(files, size)), torch.arange(len(files)), names)
+        parts[split] = Examples(
+            OneByOne(_Images(files, size)),
+            torch.arange(len(files)),
+            names,
+            np.array(groups) if len(set(groups)) > len(groups) / 10 else None,
+            np.array([label for _, label in files]),
+        )
     others = [path for path in all_files(root) if path not in used]
     if brightest - darkest < 0.02:
         raise UserError(f"The images in {root} are all blank. Deep grey must span 0 to 65,535, or 0 to 1.")
@@ -115,13 +109,15 @@ def image_folder(root: Path, size: int) -> Source:
         len(classes),
         note=note,
         fingerprint=digest.hexdigest(),
+        content=hashlib.sha256("".join(seen).encode()).hexdigest(),
+        how_split="by its folders where it has them, and else at random, with equal images in one split",
         encoding={"target": "class", "classes": classes},
     )
 
 
 def _split_of(folder: Path) -> str | None:
     """Also for a name such as "seg_train" or "Training Set"."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder.name).lower())
+    words = words_of(folder.name).split()
     for split, pattern in _SPLITS.items():
         if any(re.fullmatch(f"({pattern})(set|data|images)?", word) for word in words):
             return split

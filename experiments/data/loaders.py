@@ -12,18 +12,14 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subse
 
 from ..config import Settings
 from ..errors import UserError
-from .own import OwnData, plain_rows
+from .own import OwnData, digest, plain_rows, reseed, worker_options
+from .problem import BaseProblem
 
 _HELD_OUT = 0.15
 _SPLITS = ("train", "val", "test")
 
 
-class Loaders:
-    """What a `Problem` is to the built-in training."""
-
-    task = batch_size = None
-    fingerprint = ""
-
+class Loaders(BaseProblem):
     def __init__(
         self, own: OwnData, settings: Settings, factory: Callable[..., Any], offered: dict[str, Any]
     ) -> None:
@@ -36,6 +32,7 @@ class Loaders:
             if self.loaders[split] is None:
                 self.loaders["train"], self.loaders[split] = _hold_out(self.loaders["train"], split)
                 self.note += f"With no {split}_dataloader, {_HELD_OUT:.0%} of the training data stands in. "
+        self.content = digest(OwnData(**self.loaders))
         first = next(iter(self.loaders["train"]))
         inputs = first[0] if isinstance(first, tuple | list) else first
         is_one_tensor = isinstance(inputs, torch.Tensor) and inputs.is_floating_point()
@@ -47,9 +44,7 @@ class Loaders:
     def splits(self, seed: int) -> LightningDataModule:
         """The user's DataModule keeps its hooks. Its loaders are already made."""
         for loader in self.loaders.values():
-            for owner in (loader, getattr(loader, "sampler", None)):
-                if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-                    generator.manual_seed(seed)
+            reseed(loader, seed)
         module = copy.copy(self._datamodule)
         vars(module).update(
             prepare_data=lambda: None,
@@ -82,9 +77,8 @@ def _hold_out(loader: Any, split: str) -> tuple[DataLoader[Any], DataLoader[Any]
 
     def over(part: list[int], sampler: type[Any], drop_last: bool) -> DataLoader[Any]:
         dataset = Subset(loader.dataset, sorted(part))
-        options = {
-            key: getattr(loader, key) for key in ("batch_size", "collate_fn", "num_workers", "pin_memory")
-        }
+        options = {key: getattr(loader, key) for key in ("batch_size", "collate_fn", "pin_memory")}
+        options |= worker_options(loader)
         return DataLoader(dataset, sampler=sampler(dataset), drop_last=drop_last, **options)
 
     own_order = SequentialSampler if isinstance(loader.sampler, SequentialSampler) else RandomSampler

@@ -1,8 +1,11 @@
 """The user's own loaders: from a LightningDataModule, a LightningModule or Python."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Callable, Mapping
+from numbers import Number
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning import LightningDataModule, LightningModule, seed_everything
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -55,15 +58,53 @@ def own_data(settings: Settings, given: Any = None) -> OwnData:
     return OwnData(train, val, test, given if isinstance(given, LightningDataModule) else None)
 
 
-def as_source(own: OwnData) -> Source:
+def as_source(own: OwnData, is_hashed: bool = True) -> Source:
     return Source(
         _examples(own.train, "train"),
         None if own.val is None else _examples(own.val, "val"),
         None if own.test is None else _examples(own.test, "test"),
         batch_size=own.train.batch_size,
         datamodule=own.datamodule,
-        workers=own.train.num_workers,
+        loader_options=worker_options(own.train),
+        content=digest(own) if is_hashed else "",
     )
+
+
+def worker_options(loader: data.DataLoader[Any]) -> dict[str, Any]:
+    return {key: getattr(loader, key) for key in ("num_workers", "worker_init_fn", "multiprocessing_context")}
+
+
+def digest(own: OwnData) -> str:
+    """Of every batch, since the same code may read other data tomorrow."""
+    total = hashlib.sha256()
+    for loader in own[:3]:
+        seed_everything(0, verbose=False)
+        loaders = loader if isinstance(loader, list | tuple) else [loader]
+        for each in (each for each in loaders if isinstance(each, data.DataLoader)):
+            reseed(each, 0)
+            for batch in each:
+                feed(total.update, batch)
+    return total.hexdigest()
+
+
+def reseed(loader: data.DataLoader[Any], seed: int) -> None:
+    for owner in (loader, loader.sampler):
+        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            generator.manual_seed(seed)
+
+
+def feed(update: Callable[[bytes], None], value: Any, depth: int = 8) -> None:
+    """Gives a hash all the numbers and texts in a value."""
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().to_dense().contiguous().flatten().view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray):
+        update(value.tobytes())
+    elif isinstance(value, str | bytes | Number):
+        update(ascii(value).encode())
+    elif depth:
+        parts = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
+        for part in parts.items() if isinstance(parts, Mapping) else parts:
+            feed(update, part, depth - 1)
 
 
 def plain_rows(loader: Any) -> list[int] | None:

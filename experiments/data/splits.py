@@ -1,5 +1,7 @@
 """One seed's split, label noise and batch order, as a LightningDataModule."""
 
+import hashlib
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,12 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import LightningDataModule
+from sklearn.model_selection import train_test_split
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..config import Settings
 from ..errors import UserError
-from .examples import Batch, Examples, Source
+from .examples import Batch, Examples, Source, listed
+from .problem import BaseProblem
 from .scaling import Scaling
 
 _HELD_OUT = 0.15
@@ -24,8 +28,33 @@ def _shuffled(count: int, *seed: int) -> Tensor:
 
 
 def _hold_out(pool: Examples, count: int, *seed: int) -> tuple[Examples, Examples]:
+    """About `count` examples, and the rest."""
     order = _shuffled(len(pool), *seed)
-    return pool.subset(order[:count]), pool.subset(order[count:])
+    if (pool.groups is None and pool.labels is None) or not 0 < count < len(pool):
+        return pool.subset(order[:count]), pool.subset(order[count:])
+    rows = pool.rows[order].numpy()
+    groups = rows if pool.groups is None else pool.groups[rows]
+    if pool.is_in_time:
+        is_held = groups >= max(np.sort(groups)[-count], groups.min() + 1)
+    else:
+        names, firsts = np.unique(groups, return_index=True)
+        held = min(max(round(count / len(pool) * len(names)), 1), len(names) - 1)
+        strata = (
+            None if pool.labels is None else _strata(pool.labels[rows][firsts], min(held, len(names) - held))
+        )
+        state = np.random.RandomState(np.random.SeedSequence(seed).generate_state(1))
+        chosen = (
+            train_test_split(names, test_size=held, stratify=strata, random_state=state)[1] if held else []
+        )
+        is_held = np.isin(groups, chosen)
+    return pool.subset(order[is_held]), pool.subset(order[~is_held])
+
+
+def _strata(labels: np.ndarray, smaller_side: int) -> np.ndarray | None:
+    """scikit-learn needs two of each class, and room for every class on each side."""
+    counts = np.bincount(labels)
+    labels = np.where(counts[labels] < 2, counts.argmax(), labels)
+    return labels if len(np.unique(labels)) <= smaller_side else None
 
 
 def offered(input_shape: tuple[int, ...], outputs: int) -> dict[str, Any]:
@@ -33,12 +62,16 @@ def offered(input_shape: tuple[int, ...], outputs: int) -> dict[str, Any]:
     return {"input_shape": input_shape, "num_outputs": outputs, "num_classes": outputs}
 
 
-class Problem:
+class Problem(BaseProblem):
     """What all seeds share. That includes the test set, so no seed tunes on what another is tested on."""
+
+    input_shape: tuple[int, ...]
+    task: str
+    batch_size: int
 
     def __init__(self, source: Source, settings: Settings, factory: Callable[..., Any] | None = None) -> None:
         self.source, self.settings, self.pool, self.factory = source, settings, source.train, factory
-        self.note, self.fingerprint = source.note, source.fingerprint
+        self.fingerprint = source.fingerprint
         share = max(1, round(_HELD_OUT * len(self.pool)))
         if source.test is None:
             self.test, self.pool = _hold_out(self.pool, source.test_size or share, 0, 0)
@@ -64,7 +97,7 @@ class Problem:
                 "--val-size, or add examples."
             )
         self.batch_size = settings.batch_size or source.batch_size
-        example = self.prepare(self.pool[torch.arange(min(2, len(self.pool)))])
+        example = _Split(self.pool, settings.image_size)[torch.arange(min(2, len(self.pool)))]
         inputs, targets = self.example = Scaling.of(example)(example) if source.is_raw else example
         self.input_shape = tuple(inputs.shape[1:])
         self.task = settings.task or ("regression" if targets.is_floating_point() else "classification")
@@ -74,6 +107,42 @@ class Problem:
             )
         if settings.label_noise and (self.task == "regression" or self.outputs < 2):
             raise UserError("label_noise flips class labels, so it needs classification. Leave it at 0.")
+        self.offered = offered(self.input_shape, self.outputs)
+        self._first = self.splits(settings.seeds[0])
+        if not all(self.sizes().values()):
+            raise UserError(f"{settings.data} has too few groups or times to fill three splits.")
+        self.note = "\n".join(filter(None, [source.note, source.how_split and self._how_split()]))
+        if source.encoding:
+            groups = None if source.train.groups is None else source.train.groups.tolist()
+            self.content = hashlib.sha256(
+                json.dumps([source.encoding, groups, source.content]).encode()
+            ).hexdigest()
+        else:
+            self.content = source.content
+
+    def _how_split(self) -> str:
+        lines, classes = [f"Split {self.source.how_split}."], self.source.encoding["classes"]
+        for name, split in self._first._splits.items():
+            if (labels := split.examples.labels) is not None:
+                counts = np.bincount(labels[split.examples.rows], minlength=len(classes))
+                lines.append(
+                    f"  {name}: {listed([f'{n:,} {c!r}' for n, c in zip(counts, classes, strict=True)], 12, str)}"
+                )
+        is_stratified = len(lines) > 1 and not self.settings.time
+        return "\n".join([lines[0] + " The classes are stratified." * is_stratified, *lines[1:]])
+
+    def for_prediction(self, seed: int) -> dict[str, Any]:
+        found = {"input_shape": self.input_shape, "outputs": self.outputs} | self.source.encoding
+        if self.test.names:
+            found["test_examples"] = [self.test.names[row] for row in sorted(self.test.rows.tolist())]
+        if self.source.file:
+            found["data_digest"] = hashlib.sha256(self.source.file.read_bytes()).hexdigest()
+        if scaling := self.splits(seed).scaling:
+            found["scaling"] = {
+                part: scale and {key: values.tolist() for key, values in scale._asdict().items()}
+                for part, scale in scaling._asdict().items()
+            }
+        return found
 
     @cached_property
     def outputs(self) -> int:
@@ -91,36 +160,31 @@ class Problem:
             )
         return max(int(labels.max()) + 1, 2)
 
-    @property
-    def offered(self) -> dict[str, Any]:
-        return offered(self.input_shape, self.outputs)
-
     def splits(self, seed: int) -> "Splits":
         return Splits(self, seed)
 
-    def prepare(self, batch: Batch) -> Batch:
-        (inputs, targets), size = batch, self.settings.image_size
-        if size and inputs.ndim == 4 and inputs.shape[2:] != (size, size):
-            inputs = torch.nn.functional.interpolate(inputs, (size, size), mode="bilinear", antialias=True)
-        return inputs, targets
-
     def sizes(self) -> dict[str, int]:
-        return {"train": self.train_size, "val": self.val_size, "test": len(self.test)}
+        return {name: len(split.examples) for name, split in self._first._splits.items()}
 
 
 @dataclass(frozen=True)
 class _Split:
-    problem: Problem
+    """It goes to the loader's workers, so it holds nothing that pickle refuses."""
+
     examples: Examples
+    image_size: int | None
     scale: Scaling | None = None
     label_shifts: Tensor | None = None
+    classes: int = 0
 
     def __getitem__(self, positions: Tensor) -> Batch:
-        inputs, targets = self.problem.prepare(self.examples[positions])
+        (inputs, targets), size = self.examples[positions], self.image_size
+        if size and inputs.ndim == 4 and inputs.shape[2:] != (size, size):
+            inputs = torch.nn.functional.interpolate(inputs, (size, size), mode="bilinear", antialias=True)
         if self.scale is not None:
             inputs, targets = self.scale((inputs, targets))
         if self.label_shifts is not None:
-            targets = (targets.flatten() + self.label_shifts[positions]) % self.problem.outputs
+            targets = (targets.flatten() + self.label_shifts[positions]) % self.classes
         return inputs, targets
 
 
@@ -153,25 +217,25 @@ class Splits(LightningDataModule):
         self.problem = problem
         val, rest = _hold_out(problem.source.val or problem.pool, problem.val_size, seed, 1)
         train = _hold_out(problem.pool, problem.train_size, seed, 2)[0] if problem.source.val else rest
-        train = train.subset(torch.arange(problem.train_size))
+        train = train.subset(torch.arange(len(train))[: problem.settings.train_size])
         scale = self.scaling = Scaling.of(train[torch.arange(len(train))]) if problem.source.is_raw else None
+        parts = {"train": train, "val": val, "test": problem.test}
         self._splits = {
-            "train": _Split(problem, train, scale),
-            "val": _Split(problem, val, scale),
-            "test": _Split(problem, problem.test, scale),
+            name: _Split(part, problem.settings.image_size, scale) for name, part in parts.items()
         }
         if flipped := round(problem.settings.label_noise * len(train)):
             shifts = torch.zeros(len(train), dtype=torch.long)
             shifts[:flipped] = torch.from_numpy(
                 np.random.default_rng((seed, 4)).integers(1, problem.outputs, flipped)
             )
-            self._splits["train"] = replace(self._splits["train"], label_shifts=shifts)
+            self._splits["train"] = replace(
+                self._splits["train"], label_shifts=shifts, classes=problem.outputs
+            )
         self.order = _TrainingOrder(len(train), problem.batch_size, seed)
 
     def _loader(self, split: str, batches: Any) -> DataLoader[Batch]:
         examples: Any = self._splits[split]
-        workers = self.problem.source.workers
-        return DataLoader(examples, batch_size=None, sampler=batches, num_workers=workers)
+        return DataLoader(examples, batch_size=None, sampler=batches, **self.problem.source.loader_options)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         assert self.trainer is not None
@@ -181,7 +245,9 @@ class Splits(LightningDataModule):
         return self._loader("train", self.order)
 
     def val_dataloader(self) -> DataLoader[Batch]:
-        return self._loader("val", torch.arange(self.problem.val_size).split(self.problem.batch_size))
+        return self._loader(
+            "val", torch.arange(len(self._splits["val"].examples)).split(self.problem.batch_size)
+        )
 
     def evaluation_batches(self, split: str, rank: int = 0, ranks: int = 1) -> DataLoader[Batch]:
         """This rank's share, with none of the repeats that a DistributedSampler pads with."""

@@ -12,7 +12,7 @@ from .report import describe
 from .verdict import Score, ranked_yardsticks, ranking, verdict
 
 _LOSSES = {"regression": "mean squared error", "classification": "cross-entropy", None: "loss"}
-TRAIN, TEST = "tab:blue", "tab:orange"
+TRAIN, VALIDATION, TEST = "tab:blue", "tab:green", "tab:orange"
 
 
 def panels(
@@ -45,7 +45,7 @@ def curves(results: dict[str, Any]) -> Figure:
         if not runs:
             continue
         epochs = np.arange(1, min(len(run["loss/test"]) for run in runs) + 1)
-        for split, colour in (("train", TRAIN), ("test", TEST)):
+        for split, colour in (("train", TRAIN), ("val", VALIDATION), ("test", TEST)):
             losses = np.array([run[f"loss/{split}"][: len(epochs)] for run in runs])
             axis.plot(
                 epochs, losses.mean(0), color=colour, label=split, marker="." if len(epochs) < 10 else ""
@@ -53,11 +53,23 @@ def curves(results: dict[str, Any]) -> Figure:
             axis.fill_between(epochs, losses.min(0), losses.max(0), color=colour, alpha=0.2, linewidth=0)
         if plain:
             axis.axhline(np.mean(plain), color="grey", linestyle=":", label="test, early stopping alone")
-        axis.set_title(f"{arm}: test loss {losses[:, -1].mean():.3g}")
+        epoch, loss = np.mean(
+            [[run["best"][key] for key in ("epoch", "test_loss")] for run in finished if run["arm"] == arm], 0
+        )
+        axis.plot(epoch, loss, "k*", markersize=9, label="test, best validation epoch")
+        axis.set_title(f"{arm}: best {loss:.3g}, last {losses[:, -1].mean():.3g}", fontsize=10)
     drawn = [axis for axis in axes if axis.lines]
     if drawn:
         drawn[0].set_ylim(bottom=min(0, drawn[0].dataLim.ymin))
-        drawn[0].legend(frameon=False)
+        ends = [
+            line.get_ydata()[len(line.get_ydata()) // 10 :].max() for axis in drawn for line in axis.lines[:3]
+        ]
+        drawn[0].set_ylim(
+            top=min(drawn[0].get_ylim()[1], 1.3 * max(ends)) if max(ends) > 0 else None
+        )  # the first epochs would flatten the rest
+        figure.legend(
+            *drawn[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
+        )
     return figure
 
 

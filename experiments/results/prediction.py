@@ -1,5 +1,6 @@
 """`torchreg predict`: a comparison's winner, applied to a new table or folder of images."""
 
+import hashlib
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from ..data.cells import as_csv, read_cells, summary_rows
 from ..data.columns import Column, encode
 from ..data.folder import all_files, is_image, read_image
+from ..data.numbers import with_decimal_points
 from ..data.scaling import Scale
 from ..data.splits import offered
 from ..errors import UserError
@@ -20,6 +22,7 @@ from .store import written_whole
 from .verdict import Record
 
 _BATCH = 256
+_FAR = 10  # standard deviations
 
 
 def predict(folder: Path, source: Path, out: Path | None, model_path: str | None) -> None:
@@ -28,7 +31,7 @@ def predict(folder: Path, source: Path, out: Path | None, model_path: str | None
     if not source.exists():
         raise UserError(f"{source} does not exist.")
     if out is not None:
-        _check_destination(out, source, folder)
+        _check_destination(out, source, folder, stored)
     if "target" not in stored:
         raise UserError(
             f"This model was trained on {stored.get('data')}, and predict needs one from a CSV file or a "
@@ -44,7 +47,9 @@ def predict(folder: Path, source: Path, out: Path | None, model_path: str | None
         raise UserError(f"{folder / winner.DESCRIPTION} does not describe this model: {error!r}") from None
     text = as_csv(rows, "\t" if out is not None and out.suffix.lower() == ".tsv" else ",")
     if out is None:
-        print(text, end="")
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode())  # UTF-8, whatever the terminal's encoding is
+        sys.stdout.flush()
     else:
         with written_whole(out) as draft:
             draft.write_text(text, encoding="utf-8")
@@ -52,12 +57,23 @@ def predict(folder: Path, source: Path, out: Path | None, model_path: str | None
     print(*notes, sep="\n", end="\n" if notes else "", file=sys.stderr)
 
 
-def _check_destination(out: Path, source: Path, folder: Path) -> None:
+def _check_destination(out: Path, source: Path, folder: Path, stored: Record) -> None:
     if out.is_dir():
         raise UserError(f"{out} is a folder. Give --out a file name.")
-    read = [source, *(folder / name for name in (winner.WEIGHTS, winner.DESCRIPTION, "results.json"))]
-    if out.exists() and (is_image(out) or any(path.exists() and out.samefile(path) for path in read)):
-        raise UserError(f"{out} is an input, which predict never overwrites. Choose another --out.")
+    read = [
+        source,
+        Path(str(stored.get("data"))).expanduser(),
+        *(folder / name for name in (winner.WEIGHTS, winner.DESCRIPTION, "results.json")),
+    ]
+    is_trained_on = out.is_file() and hashlib.sha256(out.read_bytes()).hexdigest() == stored.get(
+        "data_digest"
+    )
+    if out.exists() and (
+        is_trained_on or is_image(out) or any(path.exists() and out.samefile(path) for path in read)
+    ):
+        raise UserError(
+            f"{out} is an input or the training data, which predict never overwrites. Choose another --out."
+        )
 
 
 def _fresh_model(stored: Record, model_path: str | None) -> nn.Module:
@@ -73,12 +89,21 @@ def _fresh_model(stored: Record, model_path: str | None) -> nn.Module:
 
 
 def _for_table(model: nn.Module, stored: Record, path: Path) -> tuple[pd.DataFrame, list[str]]:
-    cells, columns = read_cells(path), [Column(**column) for column in stored["columns"]]
-    totals = summary_rows(cells, [category for column in columns for category in column.categories or ()])
-    examples = cells.drop(index=totals)
+    columns = [Column(**column) for column in stored["columns"]]
+    cells = read_cells(path, [column.name for column in columns])
+    plain = with_decimal_points(cells)
+    totals = summary_rows(plain, [category for column in columns for category in column.categories or ()])
+    examples = plain.drop(index=totals)
     inputs, notes = encode(examples, columns)
     notes += [f"Row {row} sums up the others, so it gets no prediction." for row in totals]
-    answers = _answers(model, stored, _scale(stored, "inputs").apply(inputs).split(_BATCH))
+    scaled = _scale(stored, "inputs").apply(inputs)
+    for column, values in zip(columns, scaled.split([column.width for column in columns], 1), strict=True):
+        if column.categories is None and len(rows := examples.index[(values[:, 0].abs() > _FAR).numpy()]):
+            notes.append(
+                f"The column {column.name!r} is far outside the training data in {len(rows):,} of its rows, such as "
+                f"{cells[column.name][rows[0]]!r} in row {rows[0]}. Do not trust those predictions."
+            )
+    answers = _answers(model, stored, scaled.split(_BATCH))
     for name in answers.columns.intersection(list(cells.columns)):
         other = f"{name}_predicted"
         while other in cells.columns:

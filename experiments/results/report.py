@@ -6,10 +6,10 @@ import statistics
 from pathlib import Path
 
 from ..training.arms import Arm
-from ..training.events import tensorboard_command
 from ..training.measures import MEASURES, names_for
 from ..training.models import is_built_in
-from .verdict import Candidate, Entry, Record, Score, ranked_yardsticks, ranking, verdict
+from .board import how_to_open
+from .verdict import Candidate, Entry, Record, Score, is_off, ranked_yardsticks, ranking, recommends, verdict
 from .winner import WEIGHTS, has_model, read_description
 
 
@@ -61,7 +61,9 @@ def _tables(results: Record, arms: list[Arm]) -> list[str]:
         stops = [run["best"] for run in runs]
         losses = [_spread(runs, "train_loss"), _spread(runs, "test_loss")] if runs else ["diverged"] * 2
         strength = (
-            f"auto, {statistics.median(r['strength'] for r in runs):.2g}" if arm.is_auto and runs else ""
+            ("off" if is_off(results, arm) else f"auto, {statistics.median(r['strength'] for r in runs):.2g}")
+            if arm.is_auto and runs
+            else ""
         )
         last.append(
             [
@@ -78,7 +80,7 @@ def _tables(results: Record, arms: list[Arm]) -> list[str]:
         )
     seeds = len(results["config"]["seeds"])
     return [
-        f"\nAt the last epoch ({f'mean ± sd over {seeds} seeds' if seeds > 1 else 'one seed'})",
+        f"\nAt the last epoch, or as keep_best left it ({f'mean ± sd over {seeds} seeds' if seeds > 1 else 'one seed'})",
         *_columns(last),
         "\nAt the best validation epoch (early stopping)",
         *_columns(best),
@@ -123,13 +125,19 @@ def text(results: Record, folder: Path, arms: list[Arm]) -> str:
     for arm in arms:
         if seeds := [run["seed"] for run in _runs(results, arm.name, "diverged")]:
             lines.append(f"{arm.name} diverged on seeds {seeds}, which the tables leave out.")
+        if is_off(results, arm):
+            lines.append(f"{arm.name}: its penalty stayed off, since Auto saw no overfitting in time.")
         if tuned := results["tuned"].get(arm.name):
             edge = ", still at the edge of the search" if tuned["at_edge"] else ""
             lines.append(f"{arm.name}: tuned {tuned['knob']} {tuned['value']:g}{edge}")
-    lines += [*verdict(ranked, score, yardsticks), *_kept_model(folder)]
-    lines += [f"Curves and figures are in {folder}. To explore them:", f"  {tensorboard_command(folder)}"]
-    penalised = [candidate for candidate in ranked if candidate.arm.spec]
-    for candidate in penalised:
+    is_useful = recommends(results, ranked)
+    lines += [*verdict(ranked, score, yardsticks), *(_kept_model(folder) if is_useful else ())]
+    plain = [arm.name for arm in arms if not arm.spec][:1]
+    penalised = [
+        each for each in ranked if each.arm.spec and (each.arm.keeps_best or not is_off(results, each.arm))
+    ]
+    lines += how_to_open(folder, [*plain, *(each.arm.name for each in penalised[:1])] or [arms[0].name])
+    for candidate in penalised if is_useful else ():
         if candidate is ranked[0]:
             role = "the recommended arm"
         elif candidate is penalised[0]:

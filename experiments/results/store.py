@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,11 +43,25 @@ def _check_records(results: dict[str, Any]) -> None:
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
     """A draft that then takes the file's place: whole or not at all, even if the process is killed."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    yield (draft := path.with_name(f".{path.name}.draft"))
-    with draft.open("r+b") as file:
-        os.fsync(file.fileno())
-    draft.replace(path)
+    real = path.resolve()  # through a symbolic link
+    draft = real.with_name(f".{real.name}.draft")
+    try:
+        if path.exists() and not path.is_file():  # a device or a pipe
+            yield path
+            return
+        real.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+        if real.exists():
+            shutil.copymode(real, draft)
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(real)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror or error}.") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -65,11 +80,17 @@ def default_folder(config: dict[str, Any], examples: dict[str, Any]) -> Path:
     )
 
 
-def stored_arms(folder: Path) -> list[str]:
-    """The arms of the comparison in a folder, if it has one that can be read."""
+def earlier_settings(folder: Path, given: set[str]) -> dict[str, Any]:
+    """For a folder of an earlier release, its settings whose defaults have changed since."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return list(json.loads((folder / "results.json").read_bytes())["config"]["arms"])
-    return []
+        results = json.loads((folder / "results.json").read_bytes())
+        if "code" not in results["examples"]:
+            config = {"auto": False} | results["config"]
+            return {
+                key: config[key]
+                for key in {"arms", "auto", "epochs", "batch_size", "label_noise", "lr"} - given
+            }
+    return {}
 
 
 class Store:
@@ -105,9 +126,15 @@ class Store:
         if version != FORMAT:
             raise UserError(f"{self._file} has format {version}. Upgrade torchreg, or choose another --out.")
         saved["examples"], given = results.get("examples"), self.config | {"examples": self.examples}
+        if isinstance(saved["examples"], dict) and ("code" not in saved["examples"] or not self.writes):
+            # It was split by another rule, and had settings that did not apply.
+            saved["examples"], given["examples"] = (
+                each.get("fingerprint") for each in (saved["examples"], self.examples)
+            )
+            saved |= {key: None for key, value in given.items() if value is None}
         if differences := [key for key in given | saved if saved.get(key) != given.get(key)]:
             way_on = (
-                "The data has changed, or this release reads it differently. Choose"
+                "The data or your code has changed, or cannot be known to be the same. Choose"
                 if differences == ["examples"]
                 else "Repeat its command to continue it, or choose"
             )
@@ -116,6 +143,17 @@ class Store:
                 f"{way_on} another --out."
             )
         return results
+
+    @property
+    def is_earlier(self) -> bool:
+        return "code" not in self.results["examples"]
+
+    def check_that_it_can_go_on(self) -> None:
+        if self.is_earlier:
+            raise UserError(
+                f"{self.folder} is unfinished, and an earlier release split and ranked otherwise. Its runs stay in "
+                "results.json. Choose another --out."
+            )
 
     @contextmanager
     def opened(self) -> Iterator[None]:

@@ -53,7 +53,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Candidate(Entry):
-    """An arm at its last epoch. One with no penalty stands for early stopping, at its best epoch."""
+    """An arm at its best validation epoch. One with no regularizer stands for early stopping."""
 
     arm: Arm
 
@@ -62,14 +62,39 @@ class Candidate(Entry):
         return not self.arm.spec or self.arm.is_weight_decay
 
 
+def is_off(results: Record, arm: Arm) -> bool:
+    """Whether `Auto` never started its penalty."""
+    traces = [run.get("auto") for run in results["runs"] if run["arm"] == arm.name]
+    return bool(traces) and all(trace and not any(map(any, trace["strengths"].values())) for trace in traces)
+
+
+def _has_more(arm: Arm, arms: list[Arm]) -> bool:
+    """Whether it is more than another copy of plain training, without its penalty."""
+    has_rivals = arm.keeps_best or any(map(arm.spec.get, ("dropout", "label_smoothing")))
+    return has_rivals or all(other.spec for other in arms)
+
+
+def recommends(results: Record, ranked: list[Candidate]) -> bool:
+    return _beats_the_constant(ranked, Score.of(results["config"]), ranked_yardsticks(results))
+
+
+def _beats_the_constant(ranked: list[Candidate], score: Score, yardsticks: Sequence[Entry]) -> bool:
+    constants = [each for each in yardsticks if each.label == "constant"]
+    return bool(ranked) and all(score.sign * (ranked[0].mean - each.mean) < 0 for each in constants)
+
+
 def ranking(results: Record, arms: list[Arm]) -> list[Candidate]:
-    """Best first, by validation data alone. An arm that diverged on any seed is out."""
+    """Best first, by validation data alone. An arm that diverged on any seed, or stayed off, is out."""
     score, candidates = Score.of(results["config"]), []
     for arm in arms:
         runs = [run for run in results["runs"] if run["arm"] == arm.name and run["status"] == "finished"]
-        if len(runs) == len(results["config"]["seeds"]):
+        if len(runs) == len(results["config"]["seeds"]) and not (
+            is_off(results, arm) and not _has_more(arm, arms)
+        ):
+            is_stopped = not (arm.has_a_goal or arm.keeps_best)
             label, records = (
-                (arm.name, runs) if arm.spec else (f"{arm.name}, stopped early", [r["best"] for r in runs])
+                arm.name + ", stopped early" * is_stopped,
+                runs if arm.has_a_goal else [r["best"] for r in runs],
             )
             candidates.append(Candidate(label, records, score.values(records), arm))
     return sorted(candidates, key=lambda candidate: (score.sign * candidate.mean, not candidate.is_baseline))
@@ -87,6 +112,8 @@ def verdict(ranked: list[Candidate], score: Score, yardsticks: Sequence[Entry] =
     if not ranked:
         return ["No arm finished on every seed, so there is none to recommend."]
     best = ranked[0]
+    if not _beats_the_constant(ranked, score, yardsticks):
+        return [*_against_yardsticks(best, yardsticks, score), "No network is recommended."]
     lines = [
         *_against_yardsticks(best, yardsticks, score),
         f"Recommended: {best.label}, with the best {score.label} of the arms, {best.mean:.3g}.",

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.loaders import Loaders
-from ..data.splits import Problem
+from ..data.problem import BaseProblem
 from ..errors import UserError
 from .store import run_folder, write_json, written_whole
 from .verdict import Candidate, Record
@@ -37,7 +36,7 @@ def keep_candidate(folder: Path, weights: Weights) -> None:
         torch.save(weights, draft)
 
 
-def crown(folder: Path, problem: Problem | Loaders, ranked: list[Candidate]) -> None:
+def crown(folder: Path, problem: BaseProblem, ranked: list[Candidate]) -> None:
     """Keeps the weights of the first-ranked arm, and no others."""
     settings = problem.settings
     candidates = {arm: run_folder(folder, arm, settings.seeds[0]) / _CANDIDATE for arm in settings.arms}
@@ -48,7 +47,7 @@ def crown(folder: Path, problem: Problem | Loaders, ranked: list[Candidate]) -> 
         file.unlink(missing_ok=True)
 
 
-def _description(problem: Problem | Loaders, winner: Candidate) -> Record:
+def _description(problem: BaseProblem, winner: Candidate) -> Record:
     settings, reported = problem.settings, winner.records[0]
     description = {
         "format": FORMAT,
@@ -60,17 +59,7 @@ def _description(problem: Problem | Loaders, winner: Candidate) -> Record:
         "model": settings.model,
         "model_args": settings.model_args,
     }
-    if not isinstance(problem, Problem):
-        return description
-    description |= {"input_shape": problem.input_shape, "outputs": problem.outputs} | problem.source.encoding
-    if problem.test.names:
-        description["test_examples"] = [problem.test.names[row] for row in sorted(problem.test.rows.tolist())]
-    if scaling := problem.splits(settings.seeds[0]).scaling:
-        description["scaling"] = {
-            part: scale and {key: values.tolist() for key, values in scale._asdict().items()}
-            for part, scale in scaling._asdict().items()
-        }
-    return description
+    return description | problem.for_prediction(settings.seeds[0])
 
 
 def has_model(folder: Path) -> bool:
@@ -99,7 +88,16 @@ def with_weights(model: nn.Module, folder: Path) -> nn.Module:
     """In eval mode, on the CPU."""
     try:
         model.cpu().load_state_dict(torch.load(folder / WEIGHTS, weights_only=True))
-    except (pickle.UnpicklingError, EOFError, RuntimeError, TypeError, KeyError) as error:
+    except (
+        pickle.UnpicklingError,
+        EOFError,
+        OSError,
+        ValueError,
+        IndexError,
+        RuntimeError,
+        TypeError,
+        KeyError,
+    ) as error:
         reason = " ".join(str(error).splitlines()[:2])
         raise UserError(f"{folder / WEIGHTS} is damaged, or holds another model: {reason}") from None
     return model.eval()

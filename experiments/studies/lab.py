@@ -96,6 +96,6 @@ def linear_model(features: int, *, bias: bool) -> nn.Linear:
 
 
 def noisy_digits() -> Problem:
-    """The problem of the default comparison."""
-    defaults = config.parse([])
+    """With a fifth of the training labels flipped."""
+    defaults = config.parse(["--config", str(Path(__file__).parents[1] / "presets" / "flipped.yaml")])
     return Problem(load_source(defaults), defaults)

@@ -3,8 +3,8 @@
 import math
 import os
 import statistics
-import uuid
 import warnings
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,20 +15,23 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from torch.nn.parameter import is_lazy
 
 from ..config import Settings
-from ..data.loaders import Loaders
+from ..data.problem import BaseProblem
 from ..data.splits import Problem
+from ..errors import UserError
 from ..importing import search_current_folder
 from ..results import plots, report, winner
+from ..results.board import write_means
 from ..results.outcome import Comparison
-from ..results.store import Store, default_folder, stored_arms
-from ..results.verdict import Score, ranking
+from ..results.store import Store, default_folder, earlier_settings
+from ..results.verdict import Score, ranking, recommends
 from . import preflight, tuning
 from .arms import Arm
-from .models import has_own_steps
+from .models import code_digest, has_own_steps
 from .problems import make_problem
 from .run import Trained, train, try_a_step
 from .yardsticks import yardsticks
 
+_OUR_OPTIMIZER = ("optimizer", "lr", "lr_decay")
 _TINY = 5e6  # inputs × parameters; below this, waking a second thread costs more than it saves
 
 
@@ -42,7 +45,10 @@ def run_comparison(
     )
     console = Console(quiet=not first_rank, markup=False, highlight=False, emoji=False, soft_wrap=True)
     search_current_folder()
+    if settings.out:
+        settings = replace(settings, **earlier_settings(Path(settings.out).expanduser(), keys))
     problem = make_problem(settings, keys, model, data)
+    settings = problem.settings
     options = preflight.trainer_options(problem)
     sample = preflight.checked_model(problem)
     if (
@@ -53,6 +59,10 @@ def run_comparison(
         torch.set_num_threads(1)
     arms, notes = preflight.checked_arms(problem, options, has_own_steps(sample))
     if has_own_steps(sample):
+        for key in keys & set(_OUR_OPTIMIZER):
+            raise UserError(
+                f"{settings.model} makes its own optimizers, so {key} has no effect. Leave it out."
+            )
         notes.insert(
             0,
             f"{settings.model} is trained by its own steps, loss and optimizers. No yardstick can be held to "
@@ -60,8 +70,12 @@ def run_comparison(
         )
     if settings.monitor:
         notes.append(f"Runs are judged by the {settings.monitor_mode}imum of {settings.monitor}.")
-    is_named = model is None and data is None
-    arms, store = _open_store(problem, arms, has_own_steps(sample), is_named, writes=first_rank)
+    if settings.auto and "auto" not in keys:
+        notes.append(
+            "The arms find their own strengths. Pass --tune for a search, or give strengths in a config."
+        )
+    code = code_digest(problem, sample, is_named=model is None and data is None)
+    store = _open_store(problem, arms, has_own_steps(sample), code, writes=first_rank)
     columns = (
         TextColumn("{task.description:<32}", markup=False),
         BarColumn(),
@@ -77,46 +91,42 @@ def run_comparison(
     with store.opened():
         store.results["yardsticks"] = rivals or []
         if done := len(store.results["runs"]) + len(store.results["trials"]):
-            console.print(f"{store.folder} has {done} finished runs, which are kept.")
+            console.print(
+                f"{store.folder} has {done} finished runs, which are kept."
+                + " They are an earlier release's, of the data and code as they were then." * store.is_earlier
+            )
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
             arms = _Runner(problem, options, store, progress).run_all(arms)
         ranked = ranking(store.results, arms)
         if first_rank:
             winner.crown(store.folder, problem, ranked)
             _draw(store, arms)
+            write_means(store.results, store.folder)
     text, trained = report.text(store.results, store.folder, arms), None
     if prints:
         console.print(text)
     elif first_rank and winner.has_model(store.folder):
         fresh = try_a_step(problem, Arm("none", {}), options) if has_own_steps(sample) else sample
         trained = winner.with_weights(fresh, store.folder)
-    best = ranked[0].arm.name if ranked else None
+    best = ranked[0].arm.name if recommends(store.results, ranked) else None
     return Comparison(store.results["runs"], best, store.folder, text.lstrip(), trained)
 
 
-def _open_store(
-    problem: Problem | Loaders, arms: list[Arm], own_steps: bool, is_named: bool, writes: bool
-) -> tuple[list[Arm], Store]:
-    """A folder from a release with fewer default arms goes on with those."""
+def _open_store(problem: BaseProblem, arms: list[Arm], own_steps: bool, code: str, writes: bool) -> Store:
     settings = problem.settings
-    examples = problem.sizes() | {"fingerprint": problem.fingerprint}
-
-    def located(chosen: list[Arm]) -> tuple[Path, dict[str, Any]]:
-        specs = {arm.name: arm.spec for arm in chosen}
-        task = None if own_steps else problem.task
-        config = settings.identity() | {"arms": specs, "task": task, "batch_size": problem.batch_size}
-        if settings.out:
-            return Path(settings.out).expanduser(), config
-        # Objects have no name that would change with their content.
-        return default_folder(config, examples) if is_named else Path(
-            "runs", f"compare-{uuid.uuid4().hex[:8]}"
-        ), config
-
-    second = [arm for arm in arms if not arm.chooses]
-    for older in ([arm for arm in second if not arm.is_weight_decay], second):
-        if settings.has_default_arms and stored_arms(located(older)[0]) == [arm.name for arm in older]:
-            arms = older
-    return arms, Store(*located(arms), examples, writes=writes)
+    examples = problem.sizes() | {
+        "fingerprint": problem.fingerprint,
+        "content": problem.content,
+        "code": code,
+    }
+    config = settings.identity() | {
+        "arms": {arm.name: arm.spec for arm in arms},
+        "task": problem.task,
+        "batch_size": problem.batch_size,
+    }
+    config |= dict.fromkeys(("task", *_OUR_OPTIMIZER)) if own_steps else {}
+    folder = Path(settings.out).expanduser() if settings.out else default_folder(config, examples)
+    return Store(folder, config, examples, writes=writes)
 
 
 def _draw(store: Store, arms: list[Arm]) -> None:
@@ -129,7 +139,7 @@ def _draw(store: Store, arms: list[Arm]) -> None:
 
 class _Runner:
     def __init__(
-        self, problem: Problem | Loaders, options: dict[str, Any], store: Store, progress: Progress
+        self, problem: BaseProblem, options: dict[str, Any], store: Store, progress: Progress
     ) -> None:
         self.problem, self.options, self.store, self.progress = problem, options, store, progress
         self.settings = problem.settings
@@ -166,6 +176,8 @@ class _Runner:
     def _validation_loss(self, arm: Arm, value: float) -> float:
         losses, score = [], Score.of(self.store.results["config"])
         key = f"val_{score.kind}"
+        if arm.knob in ("dropout", "label_smoothing") and value >= 1:
+            return math.inf
         for seed in self.settings.tune_seeds:
             keys: dict[str, Any] = {"arm": arm.name, "value": value, "seed": seed}
             trial = self.store.find("trials", **keys)
@@ -176,12 +188,14 @@ class _Runner:
                     run = self._train(
                         arm.tuned(value), seed, f"{arm.name}, {arm.knob} {value:g}, seed {seed}", None
                     ).run
+                run = run if arm.has_a_goal or run["status"] != "finished" else run["best"]
                 trial = self.store.add("trials", keys | {"val_loss": run["val_loss"], key: run[key]})
             losses.append(math.inf if trial[key] is None else score.sign * trial[key])
             self.done += 1
         return statistics.fmean(losses)
 
     def _train(self, arm: Arm, seed: int, label: str, folder: Path | None) -> Trained:
+        self.store.check_that_it_can_go_on()
         self.planned = max(self.planned, self.done + 1)
         self.progress.update(self.task, description=label, completed=self.done, total=self.planned)
         if self.progress.disable:  # in a log file, a line per run stands in for the bar

@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,17 +25,18 @@ QUIET: dict[str, Any] = {
     "enable_model_summary": False,
     "enable_progress_bar": False,
 }
-OVERFITTING_CHARTS = {
-    "Train against test": {
-        kind: ["Multiline", [f"{kind}/train", f"{kind}/test"]] for kind in ("loss", "accuracy")
-    }
-}
 _BINS = 30  # as many as TensorBoard draws
 
 
-def logger_in(folder: Path) -> TensorBoardLogger:
+class EpochLogger(TensorBoardLogger):
+    """It leaves the scalars to `Recorder`, which draws them all by epoch."""
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None: ...
+
+
+def logger_in(folder: Path, kind: type[TensorBoardLogger] = TensorBoardLogger) -> TensorBoardLogger:
     """With a long queue, so that training never waits for the writer's thread."""
-    return TensorBoardLogger(folder, name="", version="", default_hp_metric=False, max_queue=1000)
+    return kind(folder, name="", version="", default_hp_metric=False, max_queue=1000)
 
 
 @contextmanager

@@ -16,11 +16,11 @@ from .measures import Evaluation, Predictions, measure, monitored
 _Measured = tuple[tuple[float, float, int], Tensor, Tensor]  # (loss, correct, count), outputs and targets
 
 
-def data_loss(problem: Problem, outputs: Tensor, targets: Tensor) -> Tensor:
+def data_loss(problem: Problem, outputs: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
     outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
     if problem.task == "regression":
         return F.mse_loss(outputs, targets.to(outputs).reshape(outputs.shape))
-    return F.cross_entropy(outputs, targets.flatten().long())
+    return F.cross_entropy(outputs, targets.flatten().long(), label_smoothing=smoothing)
 
 
 def predictions_of(splits: Splits, outputs: Tensor, targets: Tensor) -> Predictions:
@@ -41,15 +41,16 @@ def make_optimizer(problem: Problem, model: nn.Module) -> torch.optim.Optimizer:
 
 
 class Learner(LightningModule):
-    def __init__(self, model: nn.Module, splits: Splits) -> None:
+    def __init__(self, model: nn.Module, splits: Splits, smoothing: float) -> None:
         super().__init__()
-        self.model, self.splits, self.problem = model, splits, splits.problem
+        self.model, self.splits, self.problem, self.smoothing = model, splits, splits.problem, smoothing
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.model(inputs)
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
-        return data_loss(self.problem, self(batch[0]), batch[1])
+        # In eval mode this is the validation loss of `Auto` and `keep_best`.
+        return data_loss(self.problem, self(batch[0]), batch[1], self.smoothing * self.training)
 
     def configure_optimizers(self) -> Any:
         optimizer = make_optimizer(self.problem, self)

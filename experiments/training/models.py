@@ -1,15 +1,21 @@
 """The networks that --model can name."""
 
 import copy
+import hashlib
+import inspect
 import math
+import sys
+import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import LightningModule, seed_everything
 from torch import Tensor, nn
 
-from ..data.loaders import Loaders
+from ..data.own import feed
+from ..data.problem import BaseProblem
 from ..data.splits import Problem
 from ..errors import UserError
 from ..importing import build, resolve
@@ -65,6 +71,38 @@ def _as_photograph(module: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
     return nn.functional.interpolate(images, scale_factor=float(factor)) if factor > 1 else images
 
 
+def add_dropout(model: nn.Module, share: float) -> None:
+    """After each ReLU. As hooks, so that the weights keep their names."""
+    for layer in model.modules():
+        if isinstance(layer, nn.ReLU):
+            layer.register_forward_hook(
+                lambda relu, _, output: nn.functional.dropout(output, share, relu.training)
+            )
+
+
+def code_digest(problem: BaseProblem, model: nn.Module, is_named: bool) -> str:
+    """Of the user's own files and first weights. An object from Python cannot be known to be the same."""
+    if problem.factory is None:
+        return "" if is_named else uuid.uuid4().hex
+    total, own = (
+        hashlib.sha256(),
+        Path(getattr(inspect.getmodule(problem.factory), "__file__", None) or ".").resolve(),
+    )
+    files = {
+        Path(name).resolve()
+        for m in list(sys.modules.values())
+        if isinstance(name := vars(m).get("__file__") if m else None, str) and "-packages" not in name
+    }
+    for file in sorted(
+        f
+        for f in files | {own}
+        if f.is_file() and (f.is_relative_to(own.parent) or f.is_relative_to(Path.cwd()))
+    ):
+        total.update(file.read_bytes())
+    feed(total.update, {name: p for name, p in model.state_dict().items() if not nn.parameter.is_lazy(p)})
+    return total.hexdigest() if is_named else uuid.uuid4().hex
+
+
 def is_built_in(name: str) -> bool:
     return name.isidentifier()
 
@@ -85,7 +123,7 @@ def has_own_steps(model: object) -> bool:
     return issubclass(kind, LightningModule) and kind.training_step is not LightningModule.training_step
 
 
-def build_model(problem: Problem | Loaders, seed: int) -> nn.Module:
+def build_model(problem: BaseProblem, seed: int) -> nn.Module:
     """The same initial weights for every arm of a seed."""
     name, arguments = problem.settings.model, problem.settings.model_args
     seed_everything(seed, verbose=False)

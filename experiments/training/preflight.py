@@ -10,8 +10,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 import torchreg
 from torchreg.lightning import Constrain
 
-from ..config import Parser
-from ..data.loaders import Loaders
+from ..config import Parser, read_default_arms
+from ..data.problem import BaseProblem
 from ..data.splits import Problem
 from ..errors import UserError
 from .arms import Arm
@@ -30,7 +30,7 @@ _POSITIVE = (
 )
 
 
-def trainer_options(problem: Problem | Loaders) -> dict[str, Any]:
+def trainer_options(problem: BaseProblem) -> dict[str, Any]:
     given = problem.settings.trainer
     for key in _OURS & given.keys():
         raise UserError(f"compare sets the Trainer's {key} itself. Leave out trainer.{key}.")
@@ -66,11 +66,11 @@ def trainer_options(problem: Problem | Loaders) -> dict[str, Any]:
     return options
 
 
-def checked_model(problem: Problem | Loaders) -> torch.nn.Module:
+def checked_model(problem: BaseProblem) -> torch.nn.Module:
     if isinstance(problem, Problem):
         check_size(problem)
     model, name, monitor = ready_model(problem, 0).eval(), problem.settings.model, problem.settings.monitor
-    if isinstance(problem, Loaders) or has_own_steps(model):
+    if not isinstance(problem, Problem) or has_own_steps(model):
         return model
     inputs, targets = problem.example
     known = ["loss", *names_for(problem.task)]
@@ -101,7 +101,7 @@ def checked_model(problem: Problem | Loaders) -> torch.nn.Module:
 
 
 def checked_arms(
-    problem: Problem | Loaders, options: dict[str, Any], own_steps: bool
+    problem: BaseProblem, options: dict[str, Any], own_steps: bool
 ) -> tuple[list[Arm], list[str]]:
     """The arms that can run, and a note for each default one that does not suit this model."""
     arms, notes, settings = [], [], problem.settings
@@ -112,8 +112,14 @@ def checked_arms(
     input_shape = problem.input_shape or (1,)
     for name, spec in settings.arms.items():
         arm = Arm.parse(name, spec, input_shape)
-        arm = arm.with_auto(input_shape) if settings.auto else arm
+        arm = arm.with_auto(input_shape, spec == read_default_arms().get(name)) if settings.auto else arm
         try:
+            if arm.spec.get("dropout") and settings.model not in ("mlp", "cnn"):
+                raise UserError("dropout is for the models mlp and cnn. Put it into your own model.")
+            if arm.spec.get("label_smoothing") and (own_steps or problem.task != "classification"):
+                raise UserError(
+                    "label_smoothing is for the built-in cross-entropy. Put it into your own loss."
+                )
             if (own_steps and arm.spec) or arm.chooses:
                 try_a_step(problem, arm, options)
             elif isinstance(problem, Problem) and arm.spec:
@@ -122,7 +128,12 @@ def checked_arms(
             reason = str(error)
             if arm.reads_the_graph and problem.input_shape is None:
                 reason = "It needs a model of one float tensor. Give it an input_shape if this is one."
-            if not (settings.has_default_arms and (arm.reads_the_graph or arm.chooses or own_steps)):
+            if not (
+                settings.has_default_arms
+                and (
+                    arm.reads_the_graph or arm.chooses or own_steps or name in ("dropout", "label-smoothing")
+                )
+            ):
                 raise UserError(f"In the arm {name!r}: {reason}") from None
             notes.append(f"The {name} arm is left out. {reason.split('. ')[0].rstrip('.')}.")
         else:

@@ -13,19 +13,29 @@ from ..config import Settings
 from ..data import is_own, load_source
 from ..data.loaders import Loaders
 from ..data.own import as_source, own_data
+from ..data.problem import BaseProblem
 from ..data.splits import Problem
 from ..errors import UserError
 from ..importing import build
 from .models import has_own_steps, own_factory
 
 _OFFERED = {"input_shape", "num_outputs", "num_classes"}
-_FOR_OUR_LOADERS = ("train_size", "val_size", "label_noise", "batch_size", "image_size", "task", "target")
+_FOR_OUR_LOADERS = (
+    "train_size",
+    "val_size",
+    "label_noise",
+    "batch_size",
+    "image_size",
+    "task",
+    "target",
+    "group",
+    "time",
+    "drop",
+)
 _EPOCHS = 50
 
 
-def make_problem(
-    settings: Settings, keys: set[str], model: Any = None, data: Any = None
-) -> Problem | Loaders:
+def make_problem(settings: Settings, keys: set[str], model: Any = None, data: Any = None) -> BaseProblem:
     """`keys` are the settings that the user gave. `model` and `data` are objects from Python."""
     factory = own_factory(settings.model, model)
     if factory is None:
@@ -38,6 +48,7 @@ def make_problem(
                 "val_size": None,
                 "label_noise": 0.0,
                 "epochs": _EPOCHS,
+                "batch_size": None,
             }
             settings = replace(
                 settings, data=settings.model, **{k: v for k, v in unset.items() if k not in keys}
@@ -48,7 +59,7 @@ def make_problem(
     own, offered = own_data(settings, data), {}
     if _OFFERED & inspect.signature(factory).parameters.keys():
         with suppress(UserError):  # only (inputs, targets) batches tell these
-            offered = Problem(as_source(own), settings).offered
+            offered = Problem(as_source(own, is_hashed=False), settings).offered
     if not has_own_steps(_sample(settings, factory, offered) or factory):
         return Problem(load_source(settings, own), settings, factory)
     for key in _FOR_OUR_LOADERS:

@@ -5,27 +5,26 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 import torchreg
-from torchreg.lightning import Regularize
+from torchreg.lightning import Constrain, Regularize
 
-from ..data.loaders import Loaders
-from ..data.splits import Problem
+from ..data.problem import BaseProblem
 from ..results.verdict import Score
 from ..results.winner import Weights, snapshot
 from .arms import Arm
-from .events import log_histograms
+from .events import EpochLogger, log_histograms
 from .measures import Evaluation, measure_all
 
 Run = dict[str, Any]
 
 _BLOW_UP = 1e6  # a training loss this many times its start has diverged, finite or not
-_TRACED_STEPS = 100
+_TRACED_STEPS, _HISTOGRAMS = 100, 20
+_OURS = ("penalty", "constraint")
 
 
-class Curves(Callback):
+class Recorder(Callback):
     """Measures each epoch. If it `keeps` "best" or "last", it has the weights of that epoch."""
 
     def __init__(
@@ -36,9 +35,10 @@ class Curves(Callback):
         score: Score,
         on_epoch: Callable[[], None],
         keeps: Literal["best", "last"] | None,
+        callback: Regularize | Constrain | None,
     ) -> None:
         self.model, self._evaluate, self._splits, self._on_epoch = model, evaluate, splits, on_epoch
-        self._score, self._keeps = score, keeps
+        self._score, self._keeps, self._callback = score, keeps, callback
         self.history: dict[str, list[float]] = {}
         self.diverged = False
         self.epochs = self.best_epoch = 0
@@ -61,12 +61,46 @@ class Curves(Callback):
             self.best_epoch, self.best = self.epochs, evaluation
         if self._keeps == "last" or (self._keeps == "best" and self.best is evaluation):
             self.weights = snapshot(self.model)
-        for tag, value in metrics.items():
-            self.history.setdefault(tag, []).append(value)
-        if isinstance(trainer.logger, TensorBoardLogger) and trainer.is_global_zero:
-            trainer.logger.log_metrics(metrics, self.epochs)
-            log_histograms(trainer.logger, self.model, self.epochs)
+        own = {key: value for key, value in trainer.callback_metrics.items() if not key.startswith(_OURS)}
+        own = {
+            f"logged/{key}": value for key, value in own.items() if value.numel() == 1 and value.isfinite()
+        }
+        for tag, value in (metrics | own).items():
+            self.history.setdefault(tag, []).append(float(value))
+        if isinstance(trainer.logger, EpochLogger):
+            for tag, value in (metrics | own | self._penalty_metrics()).items():
+                trainer.logger.experiment.add_scalar(tag.removeprefix("logged/"), value, self.epochs)
+            if self.epochs % max(1, (trainer.max_epochs or 0) // _HISTOGRAMS) == 0:
+                log_histograms(trainer.logger, self.model, self.epochs)
         self._on_epoch()
+
+    def _penalty_metrics(self) -> dict[str, float]:
+        if self._callback is None or not self._callback.handles:
+            return {}
+        prefix, found = (
+            "constraint" if isinstance(self._callback, Constrain) else "penalty",
+            self._callback.handles[0].metrics(),
+        )
+        if getattr(self._callback, "mode", "") == "decoupled" or self._callback.penalty is None:
+            found = {
+                key: value for key, value in found.items() if not key.endswith("/value")
+            }  # no part of the loss
+        found["weight_norm"] = torchreg.L2()([p.detach() for p in self.model.parameters()]).sqrt().item()
+        return {f"{prefix}/{key}": value for key, value in found.items()}
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """With `keep_best`, the run's result is the model that it leaves."""
+        if (
+            self._callback is not None
+            and self._callback.keep_best
+            and self._callback.handles
+            and not self.diverged
+        ):
+            (handle := self._callback.handles[0]).load_best()
+            kept = handle.state_dict()["best"]["kept"]
+            self.best = self.last = self._evaluate(self._splits)
+            self.best_epoch = math.ceil(self.epochs * kept["step"] / handle.step) if kept else self.epochs
+            self.weights = snapshot(self.model) if self._keeps else None
 
 
 class StrengthTrace(Callback):
@@ -89,9 +123,7 @@ class StrengthTrace(Callback):
                     self.strengths.setdefault(key.removesuffix("/strength"), []).append(value)
 
 
-def record(
-    arm: Arm, seed: int, curves: Curves, trace: StrengthTrace | None, problem: Problem | Loaders
-) -> Run:
+def record(arm: Arm, seed: int, curves: Recorder, trace: StrengthTrace | None, problem: BaseProblem) -> Run:
     def scores(evaluation: Evaluation) -> dict[str, float | None]:
         kinds = ("loss", "accuracy", "monitor") if problem.settings.monitor else ("loss", "accuracy")
         tags = [(kind, split) for kind in kinds for split in ("train", "val", "test")]

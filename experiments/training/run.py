@@ -1,6 +1,5 @@
 """One run of one arm, through Lightning."""
 
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,16 +13,16 @@ from torch import nn
 
 from torchreg.lightning import Regularize
 
-from ..data.loaders import Loaders
+from ..data.problem import BaseProblem
 from ..data.splits import Problem, Splits
 from ..results.verdict import Score
 from ..results.winner import Weights
 from .arms import Arm
-from .events import OVERFITTING_CHARTS, QUIET, fit, logger_in, scratch_logger
+from .events import QUIET, EpochLogger, fit, logger_in, scratch_logger
 from .learner import Learner
-from .models import build_model, has_own_steps
+from .models import add_dropout, build_model, has_own_steps
 from .own_steps import OwnSteps
-from .records import Curves, Run, StrengthTrace, record
+from .records import Recorder, Run, StrengthTrace, record
 
 
 class Trained(NamedTuple):
@@ -32,7 +31,7 @@ class Trained(NamedTuple):
 
 
 def train(
-    problem: Problem | Loaders,
+    problem: BaseProblem,
     arm: Arm,
     seed: int,
     options: dict[str, Any],
@@ -41,35 +40,49 @@ def train(
 ) -> Trained:
     """Without a folder this is a tuning trial, which keeps nothing and never sees the test set."""
     fitting, settings = _Fitting(problem, arm, seed, options), problem.settings
-    curves = Curves(
+    curves = Recorder(
         fitting.model,
         fitting.evaluate,
         ["train", "val"] if folder is None else ["train", "val", "test"],
         Score.of(vars(settings)),
         on_epoch,
-        keeps=None if seed != settings.seeds[0] else "last" if arm.spec else "best",
+        keeps=None if seed != settings.seeds[0] else "last" if arm.has_a_goal else "best",
+        callback=fitting.callback,
     )
     trace = (
         StrengthTrace(fitting.callback) if arm.is_auto and isinstance(fitting.callback, Regularize) else None
     )
-    logger = None if folder is None else logger_in(folder)
+    logger = None if folder is None else logger_in(folder, EpochLogger)
     fitting.fit([trace, curves], logger)
     run = record(arm, seed, curves, trace, problem)
     if logger is not None:
-        logger.experiment.add_custom_scalars(OVERFITTING_CHARTS)
+        logger.experiment.add_custom_scalars(
+            {
+                "Train against test": {
+                    kind: ["Multiline", [f"{kind}/train", f"{kind}/test"]]
+                    for kind in ("loss", "accuracy")
+                    if f"{kind}/test" in run["history"]
+                }
+            }
+        )
         final = {
             f"final/{key}": run[key]
             for key in ("test_loss", "test_accuracy", "sparsity")
             if run[key] is not None
         }
-        shared = {key: getattr(settings, key) for key in ("data", "model", "lr", "epochs")}
+        shared = {
+            key: getattr(settings, key)
+            for key in ("data", "model", "epochs", *["lr"] * (fitting.module is not fitting.model))
+        }
         hparams = {"arm": arm.name, "seed": seed, "strength": run["strength"], **shared}
         logger.log_hyperparams(hparams, final, step=run["epochs"])
+        for tag, value in final.items():
+            logger.experiment.add_scalar(tag, value, run["epochs"])
         logger.finalize("success")
     return Trained(run, curves.weights)
 
 
-def try_a_step(problem: Problem | Loaders, arm: Arm, options: dict[str, Any]) -> nn.Module:
+def try_a_step(problem: BaseProblem, arm: Arm, options: dict[str, Any]) -> nn.Module:
     """Only training shows what a module's own optimizers and batches allow, and builds all its layers."""
     alone = {key: value for key, value in options.items() if key not in ("strategy", "num_nodes", "devices")}
     fitting = _Fitting(
@@ -89,15 +102,17 @@ def try_a_step(problem: Problem | Loaders, arm: Arm, options: dict[str, Any]) ->
 
 
 class _Fitting:
-    def __init__(self, problem: Problem | Loaders, arm: Arm, seed: int, options: dict[str, Any]) -> None:
+    def __init__(self, problem: BaseProblem, arm: Arm, seed: int, options: dict[str, Any]) -> None:
         model, data, settings = ready_model(problem, seed), problem.splits(seed), problem.settings
+        if arm.spec.get("dropout"):
+            add_dropout(model, arm.spec["dropout"])
         self.module: LightningModule
         if isinstance(model, LightningModule) and has_own_steps(model):
             self.module = model
             self.evaluate = OwnSteps(model, data, settings.monitor, options.get("precision")).evaluate
         else:
             assert isinstance(data, Splits)
-            self.module = learner = Learner(model, data)
+            self.module = learner = Learner(model, data, arm.spec.get("label_smoothing", 0.0))
             self.evaluate = learner.evaluate
         self.model, self._data = model, data
         self.callback = arm.callback(model, prefix="" if self.module is model else "model.")
@@ -105,10 +120,11 @@ class _Fitting:
         self._options |= options
 
     def fit(self, watchers: list[Callback | None], logger: TensorBoardLogger | None = None) -> None:
-        defaults: dict[str, Any] = {"log_every_n_steps": 10}
-        if isinstance(self._data, Splits):
-            every_epoch = math.ceil(len(self._data.order) / self._options.get("accumulate_grad_batches", 1))
-            defaults = {"log_every_n_steps": every_epoch if logger else 0, "use_distributed_sampler": False}
+        defaults: dict[str, Any] = (
+            {"log_every_n_steps": 0, "use_distributed_sampler": False}
+            if isinstance(self._data, Splits)
+            else {}
+        )
         callbacks = [each for each in (self.callback, *watchers) if each is not None]
         needs_one = logger is None and self.module is self.model
         with scratch_logger() if needs_one else nullcontext(logger or False) as used:
@@ -116,7 +132,7 @@ class _Fitting:
             fit(trainer, self.module, datamodule=self._data)
 
 
-def ready_model(problem: Problem | Loaders, seed: int) -> nn.Module:
+def ready_model(problem: BaseProblem, seed: int) -> nn.Module:
     model = build_model(problem, seed)
     if isinstance(problem, Problem) and any(map(nn.parameter.is_lazy, model.parameters())):
         with torch.no_grad():

@@ -1,0 +1,94 @@
+"""A penalty or a schedule as YAML has it: spelled out, built, or written as code."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torchreg
+
+from ..config import Parser, unknown_key
+from ..errors import UserError
+
+Spec = dict[str, Any]
+
+
+@cache
+def parser_for(kind: type) -> Parser:
+    parser = Parser(exit_on_error=False)
+    parser.add_class_arguments(kind, skip={"optimizer_index", "name", "verbose", "keep_best"})
+    return parser
+
+
+def expanded(spec: Any) -> Any:
+    """`L2` stands for {class_path: torchreg.L2}."""
+    if isinstance(spec, list):
+        return list(map(expanded, spec))
+    spec = {"class_path": spec} if isinstance(spec, str) else spec
+    if not isinstance(spec, dict):
+        return spec
+    for key in spec.keys() - {"class_path", "init_args"}:
+        raise unknown_key(key, spec.get("class_path", "a penalty or schedule"), ["class_path", "init_args"])
+    path, arguments = str(spec.get("class_path")), spec.get("init_args") or {}
+    if not isinstance(arguments, dict):
+        raise UserError(f"The init_args of {path} must be a mapping, such as {{strength: 0.001}}.")
+    if "." not in path:
+        path = f"torchreg.schedules.{path}" if path in torchreg.schedules.__all__ else f"torchreg.{path}"
+    return {
+        "class_path": path,
+        "init_args": {k: expanded(v) if k == "penalties" else v for k, v in arguments.items()},
+    }
+
+
+def classes_in(spec: Any) -> Iterator[Spec]:
+    if isinstance(spec, dict) and "class_path" in spec:
+        yield spec
+    for part in spec.values() if isinstance(spec, dict) else spec if isinstance(spec, list) else ():
+        yield from classes_in(part)
+
+
+def namespaces(penalty: Any) -> Iterator[Any]:
+    yield penalty
+    for part in penalty.get("init_args.penalties") or ():
+        yield from namespaces(part)
+
+
+def resolved(path: str) -> type | None:
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError):
+        return None
+    return found if isinstance(found, type) else None
+
+
+def required(path: str) -> list[str]:
+    """A class's arguments that have no default, or that it cannot do without."""
+    kind = resolved(path)
+    parameters = inspect.signature(kind).parameters.values() if kind else ()
+    names = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    return [*names, "input_shape"] if kind and issubclass(kind, torchreg.ChannelLasso) else names
+
+
+def prefixed(patterns: Any, prefix: str) -> Any:
+    if isinstance(patterns, list):
+        return [prefixed(pattern, prefix) for pattern in patterns]
+    return patterns if patterns is None or resolved(patterns) else prefix + patterns
+
+
+def written_arguments(function: Callable[..., Any], given: Spec, skip: str = "") -> list[str]:
+    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+    changed = {k: v for k, v in given.items() if k != skip and v != defaults.get(k, inspect.Parameter.empty)}
+    return [
+        f"{key}={'model.state_dict()' if key == 'reference' else as_code(value)}"
+        for key, value in changed.items()
+    ]
+
+
+def as_code(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_code, value))}]"
+    if isinstance(value, dict) and "class_path" in value:
+        arguments = written_arguments(pkgutil.resolve_name(value["class_path"]), value.get("init_args", {}))
+        return f"{value['class_path']}({', '.join(arguments)})"
+    return value if isinstance(value, str) and value.startswith("torch.nn.") else repr(value)
