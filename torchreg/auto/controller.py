@@ -208,7 +208,7 @@ class Auto(Controller, StrengthPolicy):
         if (
             progress.overfit_at is None
             and self._can_overfit()
-            and overfitting.overfits(progress.history, progress.checks, examples)
+            and overfitting.overfits(progress.history, progress.checks, examples, self._is_linear())
         ):
             progress.overfit_at = sample.step
         underfits = progress.overfit_at is not None and overfitting.underfits(progress.history)
@@ -221,6 +221,10 @@ class Auto(Controller, StrengthPolicy):
         """On full batches the training gradient vanishes, however ample the data is."""
         weights = sum(p.numel() for p in self.run.mode.plan.parameters if p.requires_grad)
         return _AMPLE * weights > (self._held_out.batch_size.examples or 0)
+
+    def _is_linear(self) -> bool:
+        layers = self._held_out.evaluator.called or ()
+        return sum(any(p.ndim > 1 for p in layer.parameters(False)) for layer in layers) == 1
 
     def _most(self) -> float:
         """A decay that comes only every few steps must take no more than a small part of a weight."""

@@ -47,11 +47,12 @@ def can_tell(history: Sequence[Sample]) -> bool:
     return min(map(len, _stretches(history))) >= _FEWEST and history[-1].step >= _EARLIEST
 
 
-def overfits(history: Sequence[Sample], checks: Sequence[Check], examples: float) -> bool:
+def overfits(history: Sequence[Sample], checks: Sequence[Check], examples: float, is_linear: bool = False) -> bool:
     """The validation loss is rising as the gap widens, or it has stalled and the gap has grown wide."""
     if not can_tell(history):
         return False
-    step, (early, _, now) = history[-1].step, map(_mean, _stretches(history))
+    step, (first, _, last) = history[-1].step, _stretches(history)
+    early, now = _mean(first), _mean(last)
     before, recent = (
         [check.loss for check in checks if end / _STRETCH < check.step <= end]
         for end in (step / _STRETCH, step + 1)
@@ -61,6 +62,11 @@ def overfits(history: Sequence[Sample], checks: Sequence[Check], examples: float
     change = (fmean(recent) - fmean(before)) / (abs(fmean(before)) or math.inf)
     doubt = max(1.0, math.sqrt(_ENOUGH_EXAMPLES / examples))  # a few examples can stall by chance
     widening, width = (now.gap - early.gap) / doubt, (now.gap - history[0].gap) / doubt
+    if is_linear and change > -_STALL:  # it converges before a widening shows
+        is_overconfident = now.overconfidence > 2 * _error([sample.overconfidence for sample in last])
+        # A clipped gradient makes the gap wide from the start.
+        if is_overconfident and now.gap - min(history[0].gap, 0.0) > doubt * _WIDE:
+            return True
     if change > _RISE:
         return widening > _WIDENING or (width > _WIDE and step >= 2 * _EARLIEST)
     return change > -_STALL and (widening > _WIDE or (width > 2 * _WIDE and widening > 0))

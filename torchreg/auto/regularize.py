@@ -106,9 +106,7 @@ class _Chosen(Handle):
             penalty := choice.penalty(), model, optimizer, choice.mode, auto._reading(held_out)
         )
         hook.mode.spares_untrained = True
-        import os
-
-        hook.mode.period = int(os.environ.get("PERIOD", EVERY)) if choice.mode == "decoupled" else 1
+        hook.mode.period = EVERY if choice.mode == "decoupled" else 1
         copies = [term._reference for term in penalty.modules() if isinstance(term, L2SP)]
         hook.extra_state["choice"] = choice._replace(reference=copies[0] if copies else {})._asdict()
         if keep_best:

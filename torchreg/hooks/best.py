@@ -18,6 +18,7 @@ from .._core.tensors import is_sharded, outside_autograd, upcast
 from .strength import StrengthPolicy
 
 _EVERY, _WINDOW = 2, 0.15  # the average moves every second step, and covers the last 15% of the run
+_LUCK = 0.03  # the share of the loss by which the weights must beat the average
 _SMALL_BUFFER, _SAMPLE = 1 << 16, 256
 
 
@@ -153,7 +154,10 @@ class BestWeights:
         return any(mode is not None and mode.shrunk for mode in modes)
 
     def _is_better(self, loss: float, is_average: bool) -> bool:
-        return math.isfinite(loss) and (self.kept is None or loss < self.kept.loss)
+        """The weights' loss jumps from check to check, so its lowest is partly luck. The average's is not."""
+        if self.kept is None or not math.isfinite(loss):
+            return math.isfinite(loss)
+        return loss < self.kept.loss + (is_average - self.kept.is_average) * _LUCK * abs(self.kept.loss)
 
     @contextmanager
     def _averaged(self, tensors: dict[str, Tensor]) -> Iterator[None]:

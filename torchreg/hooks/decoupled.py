@@ -86,18 +86,6 @@ class Decoupled(Mode):
 
     def _is_trained(self, weights: list[Tensor]) -> list[Tensor]:
         """1 for each entry that has a gradient, and 0 for the others."""
-        import os
-
-        if os.environ.get("MASK") == "none":
-            return [torch.ones_like(w) for w in weights]
-        if os.environ.get("MASK") == "mom":
-            return [
-                self.optimizer.state[w]
-                .get("exp_avg", self.optimizer.state[w].get("momentum_buffer", w.grad))
-                .sign()
-                .abs()
-                for w in weights
-            ]
         signs = torch._foreach_sign(all_local([dense_like(weight) for weight in weights]))
         torch._foreach_abs_(signs)
         return list(signs)

@@ -19,6 +19,7 @@ from ..lipschitz.walk import class_slopes
 
 _DEEP = 5  # weight matrices
 _REACH, _SPREADING = 1.5, 2.0
+_HOPELESS = 1e-5  # of the radius
 
 
 class CertifiedLoss(nn.Module):
@@ -26,13 +27,15 @@ class CertifiedLoss(nn.Module):
 
     Each wrong class j is raised by radius·K_yj, where K_yj bounds the slope of logit y minus logit j. It is
     the bound of `certified_radius`, with estimates for the layers' norms. A single logit gets the binary
-    loss. A network of five layers or more gets an easier gradient at first, so it needs no warm-up.
+    loss. While the logits vary too little for the radius, the gradient is that of a smaller one, so it needs
+    no warm-up.
 
     Args:
         radius: In the units of the inputs. It can be set while training.
 
     Raises:
-        ValueError: When called: as `certified_radius`, or the labels are not class indices.
+        ValueError: When called: as `certified_radius`, the labels are not class indices, or the radius is
+            far out of reach.
 
     >>> import torch
     >>> layer = nn.Linear(2, 2, bias=False)
@@ -79,20 +82,22 @@ class CertifiedLoss(nn.Module):
     ) -> Tensor:
         """The same value, with another gradient while the logits vary too little for the radius.
 
-        A fresh deep network passes almost no signal. It would learn only to shrink K, or one direction.
+        Otherwise a network learns only to shrink K, and a deep one only a single direction.
         """
         reach = _REACH * ((logits - logits.mean(0)).square().mean().sqrt() / slopes.mean()).item()
-        import os
-
-        if not reach < self.radius * (1 if len(weights) >= _DEEP else float(os.environ.get("SH", 0))):
+        if not reach < self.radius:
             return loss
-        with full_precision(logits.device):
-            spreading = (
-                _SPREADING
-                * (1 - reach / self.radius)
-                * add_up(list(map(_concentration, weights)))
-                * (len(weights) >= _DEEP or float(os.environ.get("SP", 0)))
+        if reach < _HOPELESS * self.radius and len(weights) < _DEEP:
+            raise ValueError(
+                f"The logits vary so little that a radius of {reach:.1g} is within reach, not {self.radius:g}, so "
+                "training would end on one class. Lower the radius, or look for a layer that magnifies an input "
+                "which barely varies, such as a division by a tiny standard deviation."
             )
+        spreading: Tensor | float = 0.0
+        if len(weights) >= _DEEP:
+            with full_precision(logits.device):
+                concentration = add_up(list(map(_concentration, weights)))
+            spreading = _SPREADING * (1 - reach / self.radius) * concentration
         easier = _worst_case(logits, reach * slopes, labels) + spreading
         return loss.detach() + (easier - easier.detach())
 
