@@ -50,7 +50,7 @@ def _plain(value: object) -> object:
 
 @contextmanager
 def _as_a_guest() -> Iterator[None]:
-    """Quiet as the command is, and the caller gets its threads, logging, random state and environment back."""
+    """Quiet as the command is. The caller gets its threads, logging and random state back."""
     import torch
     from lightning.pytorch.utilities.seed import isolate_rng
 

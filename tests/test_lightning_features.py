@@ -84,7 +84,7 @@ def test_averaging_keeps_held_zeros_and_refuses_others(average):
     held = Regularize(L1(), mode="proximal", schedule=TargetSparsity(0.5, hold=True, steps=10))
     trainer(held, average(), **options).fit(task := Tuned())
     assert torchreg.sparsity(task) == pytest.approx(0.5, abs=0.002)
-    with pytest.raises(ValueError, match="average .* zeros away"):
+    with pytest.raises(ValueError, match=r"average .* zeros away"):
         trainer(Regularize(L1(0.1), mode="proximal"), average(), **options).fit(Tuned())
 
 

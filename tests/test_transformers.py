@@ -56,9 +56,10 @@ def test_auto_needs_an_evaluation_set(tmp_path):
 
 def test_importing_torchreg_needs_torch_alone():
     check = (
-        "import sys; sys.modules.update(numpy=None, tqdm=None); import torchreg; assert torchreg.__version__; "
-        "assert not {'transformers', 'peft', 'lightning', 'pandas', 'scipy', 'triton', 'tensorboard'} "
-        "& set(sys.modules)"
+        "import sys; sys.modules.update(numpy=None, tqdm=None); import torchreg; assert "
+        "torchreg.__version__; assert not "
+        "{'transformers', 'peft', 'lightning', 'pandas', 'scipy', 'triton', 'tensorboard'} & "
+        "set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 

@@ -104,12 +104,12 @@ class Core(Unpickled):
             raise problem
 
     def _refuse_lost_state(self, stored: Iterable[str], callbacks: Iterable[object]) -> None:
-        """For a callback that finds no state. If all stored ones have an owner, it is new, and just starts."""
+        """For a callback that finds no state. If all stored ones have an owner, it is new and starts."""
         owned = {each._key for each in callbacks if isinstance(each, Core)}
         if orphans := [key for key in stored if key.startswith("torchreg[") and key not in owned]:
             raise ValueError(
-                f"The checkpoint has the state of {orphans[0]}, which no callback takes, and none for {self._key}. "
-                "Its schedule and its zeros would be lost. Give the callback its former name."
+                f"The checkpoint has the state of {orphans[0]}, which no callback takes, and none for "
+                f"{self._key}. Its schedule and its zeros would be lost. Give the callback its former name."
             )
 
     @property

@@ -1,4 +1,4 @@
-"""What the callbacks need of the Hugging Face Trainer: its data, its loss, and a way into its backward pass."""
+"""What the callbacks need of the Hugging Face Trainer: its data, its loss and its backward pass."""
 
 import copy
 import inspect
@@ -78,8 +78,8 @@ class OutputTerm(ExitStack):
         super().__init__()
         if getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False):
             raise ValueError(
-                "outputs= masks by attention_mask, which is the encoder's alone. Add a torchreg.Activity with the "
-                "right mask in compute_loss."
+                "outputs= masks by attention_mask, which is the encoder's alone. Add a torchreg.Activity "
+                "with the right mask in compute_loss."
             )
         assert trainer.model is not None
         self._accelerator, self._activity = (

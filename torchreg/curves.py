@@ -178,8 +178,9 @@ def _close(writers: dict[str, Any]) -> None:
 def _diagnosis(points: list[Point]) -> list[str]:
     first, last, best = points[0], points[-1], min(points, key=lambda point: point.validation)
     figures = (
-        f"The validation loss was lowest at step {best.step:,}, at {best.validation:.4g}. At step {last.step:,} it is "
-        f"{last.validation:.4g} and the train loss is {last.train:.4g}, a gap of {last.gap:.3g}."
+        f"The validation loss was lowest at step {best.step:,}, at {best.validation:.4g}. At step "
+        f"{last.step:,} it is {last.validation:.4g} and the train loss is {last.train:.4g}, a gap of "
+        f"{last.gap:.3g}."
     )
     return [
         figures,
@@ -198,17 +199,17 @@ def _advice(first: Point, earlier: Point, best: Point, last: Point) -> str:
         return "Both losses have risen. Lower the learning rate or the penalty."
     if is_wide(last) and (last.gap < 0 or (is_wide(first) and first.gap > last.gap / 2)):
         return (
-            "The validation data was different from the start, which no penalty cures. Compare the two splits' "
-            "sources, labels and preprocessing."
+            "The validation data was different from the start, which no penalty cures. Compare the two "
+            "splits' sources, labels and preprocessing."
         )
     if has_risen or is_wide(last):
         return (
-            "The model overfits: the gap has widened with training. Try torchreg.regularize(..., keep_best=True), "
-            "or the callback Regularize(keep_best=True)."
+            "The model overfits: the gap has widened with training. Try torchreg.regularize(..., "
+            "keep_best=True), or the callback Regularize(keep_best=True)."
         )
     if earlier.validation - last.validation > _CLEAR / 2 * abs(last.validation):
         return "The model underfits: both losses are close and still falling. Train for longer."
     return (
-        "Both losses are close and level, so a penalty will not help. If they are too high, the model underfits: "
-        "try a larger one, a higher learning rate or a weaker penalty."
+        "Both losses are close and level, so a penalty will not help. If they are too high, the model "
+        "underfits: try a larger one, a higher learning rate or a weaker penalty."
     )

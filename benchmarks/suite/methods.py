@@ -4,6 +4,7 @@ import hashlib
 import json
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -36,8 +37,8 @@ def digest(sources: tuple[Path, ...]) -> str:
     ]
 
 
-def _regularize(model: nn.Module, optimizer: Optimizer, validation: list[Examples]) -> None:
-    torchreg.regularize(model, optimizer, validation, loss)
+def _regularize(model: nn.Module, optimizer: Optimizer, validation: list[Examples]) -> Callable[[], None]:
+    return torchreg.regularize(model, optimizer, validation, loss, keep_best=True).load_best
 
 
 def _auto(mode: str, model: nn.Module, optimizer: Optimizer, validation: list[Examples]) -> None:

@@ -36,9 +36,15 @@ def read_cells(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
         rows = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True)
         widths = np.array([len(row) for row in rows] or [0])
         cells = pd.read_csv(
-            io.StringIO(body), sep=separator, names=range(max(widths.max(), 1)), dtype=object, index_col=False,
-            na_filter=False, skip_blank_lines=False, skipinitialspace=True,
-        )  # fmt: skip
+            io.StringIO(body),
+            sep=separator,
+            names=range(max(widths.max(), 1)),
+            dtype=object,
+            index_col=False,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
     except (csv.Error, ValueError) as error:
         reason = re.sub(r"row (\d+)", lambda found: f"row {int(found[1]) + skipped + 1}", str(error))
         raise UserError(f"Cannot read {path} as a table: {reason}. Check its quotes.") from None
@@ -96,10 +102,11 @@ def _check_rows(path: Path, cells: pd.DataFrame, widths: np.ndarray, separator: 
                     f'A lone " in line {row} of {path} swallows the lines after it. Close it, or remove it.'
                 )
     is_short = is_filled.any(1) & (widths <= np.flatnonzero(is_filled[0]).max(initial=0))
-    for position in np.flatnonzero(is_short | is_filled[:, widths[0] :].any(1)):
+    for position in np.flatnonzero(is_short | is_filled[:, widths[0] :].any(1)).tolist():
         raise UserError(
-            f"Row {cells.index[position]} of {path} has {'fewer' if is_short[position] else 'more'} fields than the "
-            f"header, with {separator!r} as the separator. Put quotes around a cell that holds the separator."
+            f"Row {cells.index[position]} of {path} has {'fewer' if is_short[position] else 'more'} fields "
+            f"than the header, with {separator!r} as the separator. Put quotes around a cell that holds the "
+            "separator."
         )
 
 

@@ -13,7 +13,8 @@ from .examples import words_of
 from .numbers import as_numbers
 
 _SUBJECT = re.compile(
-    r"(.* )?(u?id|patient|subject|participant|person|customer|user|client|animal|speaker)( (no|nr|number|code|name))?"
+    r"(.* )?(u?id|patient|subject|participant|person|customer|user|client|animal|speaker)"
+    r"( (no|nr|number|code|name))?"
 )
 _MOST_ROWS, _FEWEST_SUBJECTS = 2000, 20
 
@@ -25,8 +26,8 @@ def leaks(
     for name in () if is_grouped else cells.columns:
         if _names_subjects(cells[name], y):
             yield (
-                f"Note: {name!r} looks like a subject's id, with several rows for each. Then the scores hold only "
-                f"for known subjects. To score new ones, pass --group {name!r}."
+                f"Note: {name!r} looks like a subject's id, with several rows for each. Then the scores "
+                f"hold only for known subjects. To score new ones, pass --group {name!r}."
             )
     rows = np.random.default_rng(0).permutation(len(y))[:_MOST_ROWS]
     parts = np.split(
@@ -37,7 +38,10 @@ def leaks(
             DecisionTreeRegressor(max_depth=10, random_state=0), x, y[rows], cv=KFold(5)
         )
         if np.square(guesses.reshape(y[rows].shape) - y[rows]).mean(0).sum() < 0.04 * y[rows].var(0).sum():
-            yield f"Note: {column.name!r} alone gives the target away. If it is not known in advance, pass --drop=[{column.name!r}]."
+            yield (
+                f"Note: {column.name!r} alone gives the target away. If it is not known in advance, pass "
+                f"--drop=[{column.name!r}]."
+            )
 
 
 def _names_subjects(cells: pd.Series, y: np.ndarray) -> bool:

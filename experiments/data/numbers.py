@@ -41,8 +41,9 @@ def with_decimal_points(cells: pd.DataFrame) -> pd.DataFrame:
         if len(own) != 1 and len(doubtful) and (own or separator == ";" or "," in "".join(doubtful)):
             row = cells.index[cells[name] == doubtful.iloc[0]][0]
             raise UserError(
-                f"Row {row} of the column {name!r} has {doubtful.iloc[0]!r}, and nothing in the file tells whether that "
-                "mark is for decimals or for thousands. Save the numbers without a thousands mark, or with 1, 2 or 4 decimals."
+                f"Row {row} of the column {name!r} has {doubtful.iloc[0]!r}, and nothing in the file tells "
+                "whether that mark is for decimals or for thousands. Save the numbers without a thousands "
+                "mark, or with 1, 2 or 4 decimals."
             )
         mark = "," if own == {","} else "."
         numbers = values[fits[name][mark] & values.str.contains(r"[^\d.]" if mark == "." else r"\D")]
@@ -77,11 +78,13 @@ def order_in_time(cells: pd.Series) -> pd.Series:
     if not ranks:
         row = min(readings, key=lambda each: each.isna().sum()).isna().idxmax()
         raise UserError(
-            f"Row {row} of {cells.name!r} has {cells.to_dict()[row]!r}, which is no date like the others. Write it as 2024-12-31."
+            f"Row {row} of {cells.name!r} has {cells.to_dict()[row]!r}, which is no date like the others. "
+            "Write it as 2024-12-31."
         )
     if not ranks[0].equals(ranks[-1]):
         row = (readings[0] != readings[1]).idxmax()
         raise UserError(
-            f"Row {row} of {cells.name!r} has {cells.to_dict()[row]!r}, whose day may come first or second. Write dates as 2024-12-31."
+            f"Row {row} of {cells.name!r} has {cells.to_dict()[row]!r}, whose day may come first or second. "
+            "Write dates as 2024-12-31."
         )
     return ranks[0]

@@ -125,9 +125,8 @@ class Problem(BaseProblem):
         for name, split in self._first._splits.items():
             if (labels := split.examples.labels) is not None:
                 counts = np.bincount(labels[split.examples.rows], minlength=len(classes))
-                lines.append(
-                    f"  {name}: {listed([f'{n:,} {c!r}' for n, c in zip(counts, classes, strict=True)], 12, str)}"
-                )
+                each = [f"{count:,} {label!r}" for count, label in zip(counts, classes, strict=True)]
+                lines.append(f"  {name}: {listed(each, 12, str)}")
         is_stratified = len(lines) > 1 and not self.settings.time
         return "\n".join([lines[0] + " The classes are stratified." * is_stratified, *lines[1:]])
 

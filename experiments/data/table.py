@@ -88,7 +88,8 @@ def _groups(inputs: np.ndarray, key: pd.Series | None, settings: Settings) -> tu
     """For each row, a number that it shares with those that stay in its split. And that in words."""
     if key is not None and (gaps := key.str.lower().isin(TEXT_GAPS)).any():
         raise UserError(
-            f"Row {gaps.idxmax()} has no {key.name!r}, so its split is not known. Fill it in, or remove the row."
+            f"Row {gaps.idxmax()} has no {key.name!r}, so its split is not known. Fill it in, or remove the "
+            "row."
         )
     if key is not None and settings.time:
         return order_in_time(key).to_numpy(int), f"by {key.name!r}, with the latest rows for test"

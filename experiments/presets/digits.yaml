@@ -1,5 +1,5 @@
-# Few examples and wrong labels, so that the network overfits within seconds.
+# Few examples, so that the network overfits within seconds.
 train_size: 300
 val_size: 300
-label_noise: 0.2
 epochs: 100
+batch_size: 32

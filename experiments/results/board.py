@@ -45,7 +45,8 @@ def link(arms: list[str], port: int = 6006) -> str:
 
 def how_to_open(folder: Path, arms: list[str]) -> list[str]:
     return [
-        f"Curves and figures are in {folder}. To see {' against '.join(arms)}, run the first line and open the second:",
+        f"Curves and figures are in {folder}. To see {' against '.join(arms)}, run the first line and open "
+        "the second:",
         f"  {tensorboard_command(folder)}",
         f"  {link(arms)}",
     ]

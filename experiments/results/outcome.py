@@ -14,8 +14,8 @@ class Comparison:
 
     Attributes:
         runs: A dict for each arm and seed, as in `results.json`.
-        best: The name of the arm that the verdict recommends, or None if none beats a constant. An arm with no
-            penalty stands for early stopping.
+        best: The name of the arm that the verdict recommends, or None if none beats a constant. An arm
+            with no penalty stands for early stopping.
         folder: Where the results, the pictures and the TensorBoard events are.
         text: The tables and the verdict.
         model: That arm's network from the first seed, at the epoch that was ranked, in eval mode on the CPU.

@@ -100,8 +100,8 @@ def _for_table(model: nn.Module, stored: Record, path: Path) -> tuple[pd.DataFra
     for column, values in zip(columns, scaled.split([column.width for column in columns], 1), strict=True):
         if column.categories is None and len(rows := examples.index[(values[:, 0].abs() > _FAR).numpy()]):
             notes.append(
-                f"The column {column.name!r} is far outside the training data in {len(rows):,} of its rows, such as "
-                f"{cells[column.name][rows[0]]!r} in row {rows[0]}. Do not trust those predictions."
+                f"The column {column.name!r} is far outside the training data in {len(rows):,} of its rows, "
+                f"such as {cells[column.name][rows[0]]!r} in row {rows[0]}. Do not trust those predictions."
             )
     answers = _answers(model, stored, scaled.split(_BATCH))
     for name in answers.columns.intersection(list(cells.columns)):

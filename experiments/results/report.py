@@ -79,8 +79,9 @@ def _tables(results: Record, arms: list[Arm]) -> list[str]:
             [arm.name, epoch, _spread(stops, f"val_{score.kind}"), _spread(stops, "test_loss"), *cells(stops)]
         )
     seeds = len(results["config"]["seeds"])
+    spread = f"mean ± sd over {seeds} seeds" if seeds > 1 else "one seed"
     return [
-        f"\nAt the last epoch, or as keep_best left it ({f'mean ± sd over {seeds} seeds' if seeds > 1 else 'one seed'})",
+        f"\nAt the last epoch, or as keep_best left it ({spread})",
         *_columns(last),
         "\nAt the best validation epoch (early stopping)",
         *_columns(best),

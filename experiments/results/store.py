@@ -151,8 +151,8 @@ class Store:
     def check_that_it_can_go_on(self) -> None:
         if self.is_earlier:
             raise UserError(
-                f"{self.folder} is unfinished, and an earlier release split and ranked otherwise. Its runs stay in "
-                "results.json. Choose another --out."
+                f"{self.folder} is unfinished, and an earlier release split and ranked otherwise. Its runs "
+                "stay in results.json. Choose another --out."
             )
 
     @contextmanager

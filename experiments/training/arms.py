@@ -301,5 +301,6 @@ class Penalised(Arm):
             f"import {', '.join(sorted(modules))}",
             f"penalty = {as_code(self.spec['penalty'])}",
             f"torchreg.{'constrain' if kind is Constrain else 'attach'}(penalty, model, optimizer{needs})",
-            f"# In Lightning, use the callback torchreg.lightning.{kind.__name__}(penalty{options}{', keep_best=True' * self.keeps_best})",
+            "# In Lightning, use the callback "
+            f"torchreg.lightning.{kind.__name__}(penalty{options}{', keep_best=True' * self.keeps_best})",
         ]

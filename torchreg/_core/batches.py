@@ -179,8 +179,8 @@ def _own_stream(stream: Any) -> Any:
     own = copy.copy(stream)
     if isinstance(own, Iterable) and (first := iter(own)) is not own and first is iter(own):
         raise ValueError(
-            f"This {type(stream).__name__} can be read only once, so reading it would use it up. Pass a list of "
-            "its batches."
+            f"This {type(stream).__name__} can be read only once, so reading it would use it up. Pass a "
+            "list of its batches."
         )
     return own
 

@@ -63,7 +63,8 @@ class Evaluator:
                 raise
             raise ValueError(
                 f"{self._name} failed on its first batch: {type(error).__name__}: {error}. It gets the model "
-                "in eval mode. If the model gives its loss only in training mode, call model.train() in the loss."
+                "in eval mode. If the model gives its loss only in training mode, call model.train() in "
+                "the loss."
             ) from error
         values = output if isinstance(output, Mapping) and "loss" in output else {"loss": output}
         if not _is_number(value := values["loss"]):

@@ -54,8 +54,8 @@ class HeldOut:
         self.left_out = sorted(batch.number for batch, flag in zip(batches, finite, strict=True) if not flag)
         if not self.batches:
             raise ValueError(
-                f"The loss is NaN or infinite on {name} batch {self.left_out[0]}, and on all others. Check that "
-                "data for NaN, and the loss in eval mode."
+                f"The loss is NaN or infinite on {name} batch {self.left_out[0]}, and on all others. Check "
+                "that data for NaN, and the loss in eval mode."
             )
         self.batch_size = BatchSize()
         self.ranks: distributed.ProcessGroup | None = None  # whose examples count too

@@ -245,12 +245,12 @@ class Auto(Controller, StrengthPolicy):
     def _failure(self) -> str:
         if self._progress.is_training_at_fault:
             return (
-                "The training gradient was NaN or infinite, so Auto could not set the strength. Check the training "
-                "data and its loss."
+                "The training gradient was NaN or infinite, so Auto could not set the strength. Check the "
+                "training data and its loss."
             )
         return (
-            "The validation loss or its gradient was NaN or infinite, so Auto could not set the strength. Check "
-            "the validation data, and the loss in eval mode."
+            "The validation loss or its gradient was NaN or infinite, so Auto could not set the strength. "
+            "Check the validation data, and the loss in eval mode."
         )
 
     def pulls(self) -> dict[str, float]:

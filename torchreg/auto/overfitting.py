@@ -47,7 +47,9 @@ def can_tell(history: Sequence[Sample]) -> bool:
     return min(map(len, _stretches(history))) >= _FEWEST and history[-1].step >= _EARLIEST
 
 
-def overfits(history: Sequence[Sample], checks: Sequence[Check], examples: float, is_linear: bool = False) -> bool:
+def overfits(
+    history: Sequence[Sample], checks: Sequence[Check], examples: float, is_linear: bool = False
+) -> bool:
     """The validation loss is rising as the gap widens, or it has stalled and the gap has grown wide."""
     if not can_tell(history):
         return False
@@ -92,8 +94,8 @@ def verdict(history: Sequence[Sample], checks: Sequence[Check], overfit_at: int 
         share = f", {rise / abs(lowest.loss):.0%} higher" if lowest.loss else ""
         return (
             f"The validation loss was lowest at step {lowest.step:,}, at {lowest.loss:.4g}, and was "
-            f"{finite[-1].loss:.4g} at step {finite[-1].step:,}{share}. The penalty never started, so the best "
-            "weights are earlier ones, which keep_best=True keeps."
+            f"{finite[-1].loss:.4g} at step {finite[-1].step:,}{share}. The penalty never started, so the "
+            "best weights are earlier ones, which keep_best=True keeps."
         )
     if not can_tell(history):
         return "The run was too short to tell whether the model overfits, so the penalty never started."

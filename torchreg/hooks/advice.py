@@ -61,7 +61,8 @@ def _rival(mode: Mode, weight: Tensor, added: list[Tensor]) -> Tensor | None:
 
 def too_weak(pulls: dict[str, float]) -> list[str]:
     return [
-        f"{name} pulls only {pull:.1g} times as hard as the data, which is too small to matter. Raise its strength."
+        f"{name} pulls only {pull:.1g} times as hard as the data, which is too small to matter. Raise its "
+        "strength."
         for name, pull in pulls.items()
         if 0 < pull < _NEGLIGIBLE
     ]

@@ -186,8 +186,8 @@ class BestWeights:
             )
         kind = "running average of the weights at" if self.kept.is_average else "weights of"
         return [
-            f"keep_best kept the {kind} step {self.kept.step:,}: validation loss {self.kept.loss:.4g}, against "
-            f"{self._last[1]:.4g} at step {self._last[0]:,}. "
+            f"keep_best kept the {kind} step {self.kept.step:,}: validation loss {self.kept.loss:.4g}, "
+            f"against {self._last[1]:.4g} at step {self._last[0]:,}. "
             + (
                 "The model has them now."
                 if self._is_loaded

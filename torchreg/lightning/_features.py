@@ -63,8 +63,8 @@ def check(trainer: Trainer, hooks: Iterable[Hook]) -> None:
         if isinstance(hook, Regularizer) and any(hook.mode.makes_zeros) and not is_held:
             for averager in _callbacks(trainer, *_AVERAGERS):
                 raise ValueError(
-                    f"{type(averager).__name__} would average the proximal step's exact zeros away. To keep them, "
-                    "use schedule=TargetSparsity(fraction, hold=True)."
+                    f"{type(averager).__name__} would average the proximal step's exact zeros away. To keep "
+                    "them, use schedule=TargetSparsity(fraction, hold=True)."
                 )
 
 

@@ -172,8 +172,9 @@ def _check_training_step(module: LightningModule) -> None:
         or not module.automatic_optimization
     ):
         raise ValueError(
-            "This training_step steps its optimizers or reads its batches itself, so torchreg cannot call it. "
-            "Log or return the loss in validation_step, or pass schedule=Auto(loss=lambda module, batch: ...)."
+            "This training_step steps its optimizers or reads its batches itself, so torchreg cannot call "
+            "it. Log or return the loss in validation_step, or pass schedule=Auto(loss=lambda module, "
+            "batch: ...)."
         )
 
 

@@ -40,6 +40,6 @@ def refuse_if_batches_differ(model: nn.Module, batch: Tensor, outputs: Tensor) -
         alone, together = exact_outputs(model, batch[index : index + 1])[0], outputs[index]
         if alone.shape != together.shape or (alone - together).norm() > 1e-9 * (1 + outputs.norm()):
             raise ValueError(
-                "The model gives an example another output in a batch than alone, so no bound holds for both. "
-                "Make its forward the same for every batch size, in eval mode."
+                "The model gives an example another output in a batch than alone, so no bound holds for "
+                "both. Make its forward the same for every batch size, in eval mode."
             )

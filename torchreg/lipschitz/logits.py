@@ -73,8 +73,8 @@ def decision_level(graph: fx.Graph) -> float:
         if node in live and node.all_input_nodes and not (name_of(node) in _DENSE or "conv" in name_of(node)):
             if name_of(node) not in _KEEPS_THE_SIGN:
                 raise ValueError(
-                    f"The model's single output passes {name_of(node)}, so its sign need not be its class. Pass "
-                    "the model without that last step."
+                    f"The model's single output passes {name_of(node)}, so its sign need not be its class. "
+                    "Pass the model without that last step."
                 )
             pending += node.all_input_nodes
     return 0.0

@@ -22,8 +22,8 @@ def certified_radius(model: nn.Module, inputs: Tensor) -> Tensor:
 
     It is the least lead_j / K_j over the other classes j, where K_j is a certain bound on the slope of the
     top logit minus logit j. That is exact for a linear classifier. With a single logit, whose sign is the
-    class, it is |logit| / K, and after a final sigmoid the class changes at ½. The leads are taken in float64,
-    less a margin for the model's own rounding.
+    class, it is |logit| / K, and after a final sigmoid the class changes at ½. The leads are taken in
+    float64, less a margin for the model's own rounding.
 
     Args:
         model: It returns logits of shape (examples, classes), and is left as it is.

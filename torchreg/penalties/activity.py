@@ -193,8 +193,8 @@ class _Recorder:
         outputs, self.outputs, self._entered = self.outputs, [], []
         if not outputs:
             raise ValueError(
-                "None of Activity's layers has run since it was made or last called. Call the model first, and "
-                "the term once for each forward pass."
+                "None of Activity's layers has run since it was made or last called. Call the model first, "
+                "and the term once for each forward pass."
             )
         return [(output.call[0], self._as_it_was(output)) for output in outputs]
 
@@ -208,8 +208,8 @@ class _Recorder:
             raise ValueError(f"A layer has begun to overwrite the output of {name!r}. Give it inplace=False.")
         if is_training and torch.is_grad_enabled() and not tensor.requires_grad:
             raise ValueError(
-                f"The output of {name!r} has no graph, so the penalty could not train it. Unfreeze the layer, run "
-                "it outside torch.no_grad(), and checkpoint with use_reentrant=False."
+                f"The output of {name!r} has no graph, so the penalty could not train it. Unfreeze the "
+                "layer, run it outside torch.no_grad(), and checkpoint with use_reentrant=False."
             )
         return tensor
 

@@ -89,9 +89,10 @@ class CertifiedLoss(nn.Module):
             return loss
         if reach < _HOPELESS * self.radius and len(weights) < _DEEP:
             raise ValueError(
-                f"The logits vary so little that a radius of {reach:.1g} is within reach, not {self.radius:g}, so "
-                "training would end on one class. Lower the radius, or look for a layer that magnifies an input "
-                "which barely varies, such as a division by a tiny standard deviation."
+                f"The logits vary so little that a radius of {reach:.1g} is within reach, not "
+                f"{self.radius:g}, so training would end on one class. Lower the radius, or look for a "
+                "layer that magnifies an input which barely varies, such as a division by a tiny standard "
+                "deviation."
             )
         spreading: Tensor | float = 0.0
         if len(weights) >= _DEEP:

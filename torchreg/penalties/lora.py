@@ -94,8 +94,9 @@ def _start(adapter: Adapter, kept: Kept | None, is_used: bool = True) -> Factors
         is_used and (torch.is_grad_enabled() or not gather(factors["B"]).equal(start["B"]))
     ):
         raise ValueError(
-            f"The {adapter.initialisation} adapter has trained already, so LoRANorm cannot tell where it began. "
-            "Call the penalty once before loading the checkpoint, or attach it and load the handle's state."
+            f"The {adapter.initialisation} adapter has trained already, so LoRANorm cannot tell where it "
+            "began. Call the penalty once before loading the checkpoint, or attach it and load the "
+            "handle's state."
         )
     return start
 

@@ -32,8 +32,8 @@ def refuse_stack(site: Site, penalty: str) -> None:
     is_kernel = layer is None or hasattr(layer, "kernel_size")
     if tensor.ndim == 3 and len(tensor) > 1 and not (is_kernel or site.stacked):
         raise ValueError(
-            f"{penalty} needs a matrix or a kernel, and {site.name!r} has the shape {tuple(tensor.shape)}. If it "
-            f"is a stack of matrices, such as experts, pass stacked={site.name!r}. If not, exclude it."
+            f"{penalty} needs a matrix or a kernel, and {site.name!r} has the shape {tuple(tensor.shape)}. "
+            f"If it is a stack of matrices, such as experts, pass stacked={site.name!r}. If not, exclude it."
         )
 
 
@@ -45,7 +45,8 @@ def refuse_own_forward(site: Site) -> None:
     if layer not in _checked and not (under_transform() or any(map(is_sharded, layer.parameters()))):
         if has_own_forward(layer) and not _acts_as_stock(shared_weight_copy(layer)):
             raise ValueError(
-                f"{type(layer).__name__} has its own forward, which does not apply its weight as the stock layer "
+                f"{type(layer).__name__} has its own forward, which does not apply its weight as the stock "
+                "layer "
                 'does. Exclude it, or pass conv="reshape" for the norm of the weight as it is stored.'
             )
         _checked.add(layer)
