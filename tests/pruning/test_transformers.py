@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torchreg
-from tests.structure.transformers_zoo import build, inputs
+from tests.pruning.transformers_zoo import build, inputs
 from torchreg import ChannelLasso, compact, load_compact
 from torchreg.schedules import TargetSparsity
 
