@@ -25,7 +25,7 @@ def test_summary_gives_plain_records_and_leaves_the_model_alone(device):
     assert (dense["name"], dense["size"], dense["sparsity"]) == ("4.weight", 54, 0)
     assert dense["l1"] == pytest.approx(model[4].weight.abs().sum().item())
     assert dense["l2"] == pytest.approx(model[4].weight.norm().item())
-    assert "3×2×3×3" in str(table)
+    assert "3x2x3x3" in str(table)
     assert [layer.training for layer in model] == [True, True, False, True, True]
     assert model[1].num_batches_tracked == 0
     assert torch.equal(seed, torch.get_rng_state())

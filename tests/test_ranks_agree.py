@@ -10,19 +10,20 @@ from torch.testing import assert_close
 
 import torchreg
 from tests.auto.ridge import attached, batches, data, loss, network
+from tests.auto.test_probes import Checkpointed
 from tests.hooks.ranks import on_two_ranks, start, whole, wrap
 from tests.support import assert_values, data_loss, mlp, train
 from torchreg import L2, attach
 
 
-def replicas(rank, hook):
+def replicas(rank, hook, epochs=1):
     model = nn.parallel.DistributedDataParallel(network())
     handle = hook(model, optimizer := optim.Adam(model.parameters(), 0.01))
-    return trained(model, optimizer, handle, rank)
+    return trained(model, optimizer, handle, rank, epochs)
 
 
-def trained(model, optimizer, handle, rank):
-    for batch in batches(data(480, 10 + rank), 16):
+def trained(model, optimizer, handle, rank, epochs=1):
+    for batch in batches(data(480 if epochs == 1 else 32, 10 + rank), 16) * epochs:
         optimizer.zero_grad()
         loss(model, batch).backward()
         optimizer.step()
@@ -105,11 +106,48 @@ def post_local_sgd():
     return weight.detach()
 
 
+def kept_and_drawn(rank):
+    model, validation = (
+        nn.parallel.DistributedDataParallel(network()),
+        batches(data(64 + 32 * rank, rank), 32),
+    )
+    optimizer = optim.Adam(model.parameters(), 0.05)
+    handle = torchreg.regularize(model, optimizer, validation, loss, keep_best=True)
+    curves = torchreg.Curves(model, loss, train=validation, validation=validation)
+    trained(model, optimizer, handle, rank)
+    handle.load_best()
+    return model.module.state_dict(), curves.log(0)["validation"]
+
+
+def checkpointed_with_a_static_graph(rank):
+    torch.manual_seed(0)
+    model = Checkpointed(nn.Linear(40, 8), nn.Linear(8, 8), nn.Linear(8, 1))
+    model = nn.parallel.DistributedDataParallel(model, static_graph=True)
+    optimizer = optim.SGD(model.parameters(), 0.01)
+    return trained(model, optimizer, attached(model, optimizer, every=2), rank)
+
+
+def with_activity(replicated, rows):
+    torch.manual_seed(0)
+    model, x = mlp(), torch.randn(8, 6).double()
+    runner = nn.parallel.DistributedDataParallel(model) if replicated else model
+    term = torchreg.Activity(torchreg.L1(), runner, "1")
+    (runner(x[rows]).mean() + term()).backward()
+    return [p.grad for p in model.parameters()]
+
+
+def sharded_refuses_keep_best():
+    model = wrap("fsdp", start())
+    with pytest.raises(ValueError, match="sharded model"):
+        torchreg.regularize(model, optim.SGD(model.parameters()), [7], data_loss, keep_best=True)
+
+
 def work(rank):
+    sharded_refuses_keep_best()
     validation = batches(data(64 + 32 * rank, rank), 32)
     lipschitz = torchreg.Lipschitz(0.1, input_shape=(40,), target=0.01)
     return {
-        "auto": replicas(rank, lambda *args: attached(*args, L2(), "decoupled", validation, every=2)),
+        "auto": replicas(rank, lambda *args: attached(*args, L2(), "decoupled", validation, every=2), 130),
         "lipschitz": replicas(rank, lambda *args: attach(lipschitz, *args)),
         "budget": replicas(
             rank, lambda *args: attach(lipschitz, *args, schedule=torchreg.schedules.Budget(1.0))
@@ -124,6 +162,9 @@ def work(rank):
         "partial": [partial_gradient(mode) for mode in ("gradient", "decoupled")],
         "tensor parallel": tensor_parallel(True),
         "post-local": post_local_sgd(),
+        "best": kept_and_drawn(rank),
+        "static": checkpointed_with_a_static_graph(rank),
+        "activity": with_activity(True, slice(rank, None, 2)),
     }
 
 
@@ -137,7 +178,7 @@ def test_on_two_ranks(ranks):
     first, second = ranks
     for name in ("auto", "lipschitz", "budget", "channels", "early"):
         assert_close(first[name], second[name], atol=0, rtol=0)
-        assert first[name][1] > 0
+        assert first[name][1] > 0, name
     assert_close(first["zeros"], second["zeros"], atol=0, rtol=0)
     assert (first["zeros"][0][0] == 0).sum() == 24 * 5
     assert_close(first["sharded probes"], probes(None), atol=1e-6, rtol=1e-6)
@@ -145,3 +186,19 @@ def test_on_two_ranks(ranks):
     assert_close(first["certified"], certified(False, slice(None)))
     assert_close(first["tensor parallel"], tensor_parallel(False))
     assert_values(first["post-local"], 0.95)
+
+
+def test_the_ranks_keep_the_same_best_weights_and_draw_the_loss_of_all_examples(ranks):
+    first, second = (each["best"] for each in ranks)
+    assert_close(first, second, atol=0, rtol=0)
+    (model := network().eval()).load_state_dict(first[0])
+    everything = [torch.cat(parts) for parts in zip(data(64, 0), data(96, 1), strict=True)]
+    assert first[1] == pytest.approx(loss(model, everything).item())
+
+
+def test_a_static_graph_with_reentrant_checkpoints(ranks):
+    assert_close(ranks[0]["static"], ranks[1]["static"], atol=0, rtol=0)
+
+
+def test_activity_under_ddp(ranks):
+    assert_close(ranks[0]["activity"], with_activity(False, slice(None)))

@@ -132,7 +132,8 @@ def test_with_no_penalty_it_is_regularize_and_reports(capsys):
         loss(model, batch).backward()
         optimizer.step()
     assert_same_weights(task, model, 0)
-    assert handle.report() == callback.handles[0].report() and handle.report() in capsys.readouterr().out
+    report = callback.handles[0].report()
+    assert handle.report() == report.replace("net.", "") and report in capsys.readouterr().out
     with pytest.raises(ValueError, match="chooses the mode"):
         Regularize(mode="proximal")
 

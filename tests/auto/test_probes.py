@@ -111,8 +111,8 @@ def test_probes_get_rarer():
     attached(
         model,
         optimizer,
-        loss=lambda *args: calls.extend([1] * torch.is_grad_enabled()) or loss(*args),
+        loss=lambda *args: calls.extend([len(args[1][0]) / 32] * torch.is_grad_enabled()) or loss(*args),
         every=4,
     )
     fit(model, optimizer, 2000)
-    assert 60 < len(calls) < 110
+    assert 60 < sum(calls) < 110

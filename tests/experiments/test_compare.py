@@ -42,16 +42,19 @@ def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys, spectr
         "auto",
     ]
     assert plain["train_loss"] < 0.05
-    assert all(run["test_loss"] <= 0.75 * plain["test_loss"] for run in others)
+    assert plain["test_loss"] >= 1.25 * min(plain["history"]["loss/test"])
+    assert all(run["test_loss"] < plain["test_loss"] for run in others)
+    assert min(run["test_loss"] for run in others) <= 0.97 * plain["best"]["test_loss"]
+    assert others[-1]["test_loss"] <= plain["best"]["test_loss"]
     assert others[2]["sparsity"] >= 0.7
     assert plain["best"]["val_loss"] == min(plain["history"]["loss/val"])
     assert Path("out/curves.png").read_bytes().startswith(b"\x89PNG")
     printed = capsys.readouterr()
-    assert "20% of training labels flipped" in printed.out
+    assert "flipped" not in printed.out
     assert "tensorboard --logdir out" in printed.out
-    assert "(constant)" in printed.out and "torchreg.lightning.Regularize()" in printed.out
+    assert "(constant)" in printed.out and "torchreg.lightning.Regularize(keep_best=True)" in printed.out
     assert printed.err == ""
-    assert len(spectral_ratios) == 500 * 3
+    assert len(spectral_ratios) == 1000 * 3
     assert 0.975 <= min(spectral_ratios) <= max(spectral_ratios) <= 1 + 1e-5
     assert all(statistics.median(spectral_ratios[layer::3]) >= 0.99 for layer in range(3))
 
@@ -126,7 +129,7 @@ def test_any_arm_trains_and_its_code_runs(compare):
         if spec:
             model = training.ready_model(problem, 0)
             scope = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
-            exec("\n".join(training.Arm(name, spec).code()), scope)
+            exec("\n".join(training.Arm.of(name, spec).code()), scope)
             assert scope["penalty"](model).isfinite()
 
 

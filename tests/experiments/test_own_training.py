@@ -65,13 +65,13 @@ def test_a_monitor_decides_tuning_stopping_and_the_table(compare, refusal, capsy
 
 
 def test_the_default_arms_find_their_own_strength_on_dict_batches(compare, capsys):
-    results = compare("--model=mine.MultiLabel", "--auto")
+    results = compare("--model=mine.MultiLabel")
     assert "The lipschitz arm is left out" in capsys.readouterr().out
-    assert all(("auto" in run) == (run["strength"] > 0) == (run["arm"] != "none") for run in results["runs"])
+    assert all(("auto" in run) == (run["arm"] != "none") for run in results["runs"])
 
 
 def test_auto_on_the_digits(compare, capsys):
-    none, l2 = compare("--auto", "--only=[none,l2]", "--epochs=100")["runs"]
+    none, l2 = compare("--only=[none,l2]", "--epochs=100", "--label-noise=0.2", "--batch-size=64")["runs"]
     assert l2["test_loss"] < 0.75 * none["test_loss"]
     assert l2["auto"]["strengths"]["L2"][-1] == pytest.approx(l2["strength"], rel=0.5)
     assert Path("out/strengths.png").read_bytes().startswith(b"\x89PNG")
@@ -99,9 +99,8 @@ def test_a_released_folder_with_the_default_arms_is_continued_as_it_is(capsys, r
     (folder / "results.json").write_text(text := json.dumps(stored["results"]))
     Path("table.csv").write_text(clean(), encoding="utf-8")
     data = ["--data=table.csv", "--target=kind"] if "table" in release else []
-    for out in ([], [f"--out={folder}"]):
-        main(["compare", "--epochs=1", "--seeds=[0]", *data, *out])
-        assert f"has {count} finished runs" in capsys.readouterr().out
+    main(["compare", "--epochs=1", "--seeds=[0]", *data, f"--out={folder}"])
+    assert f"has {count} finished runs" in capsys.readouterr().out
     assert [path.read_text() for path in Path("runs").rglob("results.json")] == [text]
     with pytest.raises(SystemExit):
         main(["predict", str(folder), "table.csv"])
@@ -139,7 +138,7 @@ def test_from_python_it_gives_what_the_command_gives(compare):
 def test_the_verdict(spectral, best, sentence):
     losses = {"none": [0.9, 0.9], "weight-decay": [0.43, 0.47], "spectral": spectral}
     runs = [
-        {"arm": arm, "status": "finished", "val_loss": value, "best": {"val_loss": 0.5}}
+        {"arm": arm, "status": "finished", "best": {"val_loss": value}}
         for arm, values in losses.items()
         for value in values
     ]

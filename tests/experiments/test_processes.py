@@ -32,11 +32,11 @@ def test_a_killed_and_continued_comparison_equals_an_unbroken_one(compare, capsy
     process.kill()
     process.join()
     assert process.exitcode == -signal.SIGKILL
-    finished = {path: path.stat().st_mtime_ns for path in Path("out/l1").rglob("events.*")}
+    finished = {path: path.stat().st_mtime_ns for path in Path("out/l1/seed-0").rglob("events.*")}
     assert compare(*flags) == compare(*flags, out="unbroken")
     assert "has 2 finished runs" in capsys.readouterr().out
     torch.testing.assert_close(torch.load("out/model.pt"), torch.load("unbroken/model.pt"), rtol=0, atol=0)
-    assert finished == {path: path.stat().st_mtime_ns for path in Path("out/l1").rglob("events.*")}
+    assert finished == {path: path.stat().st_mtime_ns for path in Path("out/l1/seed-0").rglob("events.*")}
     assert len(EventAccumulator("out/spectral/seed-0").Reload().Scalars("loss/test")) == 15
 
 

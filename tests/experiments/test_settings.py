@@ -83,7 +83,7 @@ def test_flags_override_the_config_which_overrides_the_preset(compare):
             id="aliases",
         ),
         ("data: no/such/folder", "no/such/folder"),
-        pytest.param("# " + "x" * (1 << 20), "over 1 MB", id="huge"),
+        pytest.param("# " + "x" * (1 << 20), "limit of 1 MB", id="huge"),
     ],
 )
 def test_a_mistake_is_named_before_training(refusal, config, named):

@@ -101,7 +101,9 @@ def test_prior(monkeypatch):
 
 
 def test_lipschitz(monkeypatch):
-    monkeypatch.setattr(lab.settings, "parse", lambda _, parse=lab.settings.parse: parse(["--seeds=[0]"]))
+    monkeypatch.setattr(
+        lab.config, "parse", lambda flags, parse=lab.config.parse: parse([*flags, "--seeds=[0]"])
+    )
     monkeypatch.setattr(lipschitz, "_ARMS", ("none", "lipschitz"))
     monkeypatch.setattr(lipschitz, "_STEPS", 250)
     monkeypatch.setattr(lipschitz, "_MEASURED", (1, 100))

@@ -1,5 +1,6 @@
 """CSV files."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -65,10 +66,21 @@ def test_scaling_is_fitted_on_the_training_rows_alone():
         clean() + "Total,,,1000,\nAverage,,50,,\n",
         clean() + f"{sum(float(line.split(',')[0]) for line in clean().split()[1:]):.1f},Summe,,,small\n",
         clean() + "80,Oslo,3,4,N/A\n" * 15,
+        clean().encode("cp1252"),
+        clean().replace(",", "\t").encode("utf-16"),
+        clean().replace(",", ";").replace(".", ","),
+        "Houses, as of May\n\n" + clean(),
+        "Houses,,,,\n" + clean(),
+        "sep=|\n" + clean().replace(",", "|"),
+        clean().replace("kind", "KIND"),
+        clean().replace("small", "Small", 3),
+        clean().replace("Oslo", '"Oslo" '),
     ],
     ids=[
         *("excel", "semicolons", "tabs", "spaces", "quotes", "a last comma", "an index", "an id"),
         *("order numbers", "a comma in a name", "case", "accents", "totals", "a sum", "no target"),
+        *("windows", "utf-16", "decimal commas", "a title", "a padded title", "a sep line", "a name's case"),
+        *("a class's case", "a space after a quote"),
     ],
 )
 def test_as_people_save_it(saved):
@@ -85,7 +97,7 @@ def test_a_unicode_minus_is_a_minus():
 def test_each_column_and_each_lost_row_is_accounted_for():
     saved = clean().replace("Oslo", "OSLO", 1) + "80,Oslo,3,4,N/A\n" * 15 + "Total,,,,\n"
     numbered = "".join(f"{line},{index or 'year'}\n" for index, line in enumerate(saved.splitlines()))
-    assert problem(numbered).note.splitlines() == [
+    assert problem(numbered).note.splitlines()[:7] == [
         "Kept 120 of 136 rows.",
         "Left out row 137, which sums up the others.",
         "Left out 15 rows with no 'kind', from row 122 on. They have 'N/A'.",
@@ -114,17 +126,14 @@ def test_noise_that_is_sorted_by_class_and_numbered_is_not_learnt(compare, capsy
 @pytest.mark.parametrize(
     ("saved", "target", "message"),
     [
-        (clean(), "Kind", "Its columns are: 'size', 'town', 'age', 'price', 'kind'"),
-        (clean().encode("cp1252"), "kind", "not UTF-8"),
-        (clean().encode("utf-16"), "kind", "not UTF-8"),
-        (clean().replace(",", ";").replace(".", ","), "kind", "'size' holds numbers.*decimal point"),
+        (clean(), "sort", "Its columns are: 'size', 'town', 'age', 'price', 'kind'"),
+        ("a;kind\n11.500;x\n12.250;y\n", "kind", "Row 2 of the column 'a' has '11.500'"),
+        (clean().replace("Oslo", '"Oslo', 2), "kind", 'lone " in line 3'),
         (clean() + "8o,Oslo,3,4,small", "kind", "row 122 has '8o'"),
         (clean() + "inf,Oslo,3,4,small", "kind", "finite"),
         (clean() + "80,Oslo", "kind", "Row 122.*fewer fields"),
         (clean() + "80,Oslo,3,4,small,5", "kind", "Row 122.*more fields"),
         (clean().replace("age", "size"), "kind", "two columns named 'size'"),
-        (clean() + "80,Oslo,3,4,Small", "kind", "both 'Small' and 'small'"),
-        ("Houses,,,,\n" + clean(), "kind", "Remove any title"),
         (clean(0), "kind", "no rows"),
         ("", "kind", "Cannot read"),
         (clean().replace("large", "small"), "kind", "fewer than two"),
@@ -137,6 +146,33 @@ def test_a_fault_is_named(saved, target, message):
 
 
 def test_the_size_limit(monkeypatch):
-    monkeypatch.setattr(cells, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(cells, "_MOST_MEGABYTES", 0)
     with pytest.raises(UserError, match="over the limit"):
         problem(clean())
+
+
+def test_a_thousands_mark_in_a_file_with_decimal_commas():
+    rows = [(11_500 + 37 * row**2, row % 7, row % 2) for row in range(30)]
+    saved = "".join(f"{a:,};{b};{c}\n".replace(",", ".").replace(f";{b};", f";{b},5;", 1) for a, b, c in rows)
+    plain = "".join(f"{a},{b}.5,{c}\n" for a, b, c in rows)
+    assert problem("a;b;kind\n" + saved).fingerprint == problem("a,b,kind\n" + plain).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("cell", "reading"),
+    [
+        (lambda row: ["02134", "10001", "94110"][row % 3], "Text: 'town' .*'own' \\(3 values"),
+        (lambda row: f"10{'³²'[row % 2]}", "Text: 'town' .*'own' \\(2 values"),
+        (lambda row: f"{'PC ' * (row % 4 == 0)}{17599 + row**2}", "Left out: 'own'"),
+    ],
+    ids=["zip codes", "powers", "tickets"],
+)
+def test_codes_are_no_numbers(cell, reading):
+    lines = [f"{line},{cell(row) if row else 'own'}" for row, line in enumerate(clean().splitlines())]
+    assert re.search(reading, problem("\n".join(lines)).note)
+
+
+@pytest.mark.parametrize("name", ["# of sales", "No", "2020", "a: b"])
+def test_a_column_s_name_is_text(name):
+    assert f"Target: {name!r}" in problem(clean().replace("kind", name), name).note
+    assert repr(name) not in problem(clean().replace("age", name), "kind", f"--drop=[{name}]").note

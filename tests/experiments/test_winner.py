@@ -1,9 +1,13 @@
 """The stored winner, `torchreg predict`, the measures and the yardsticks."""
 
 import csv
+import io
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -16,6 +20,7 @@ from sklearn.datasets import load_diabetes
 import torchreg_experiments
 from tests.experiments.test_table import clean
 from torchreg_experiments.cli import main
+from torchreg_experiments.results import prediction
 
 STORED = Path(__file__).parents[1] / "release" / "model-format-1"
 
@@ -171,3 +176,63 @@ def test_an_own_model_on_images(compare):
     found = pd.read_csv("predictions.csv", index_col="file").loc[files]
     losses = [-np.log(row[f"probability_{Path(file).parent}"]) for file, row in found.iterrows()]
     assert run["test_loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+def test_one_logit_is_the_second_class_s_and_must_be_finite():
+    stored = {"target": "kind", "classes": ["no", "yes"]}
+    found = prediction._answers(torch.nn.Identity(), stored, [torch.tensor([[2.0], [-2.0]])])
+    assert list(found["kind"]) == ["yes", "no"]
+    assert found["probability_yes"][0] == pytest.approx(1 / (1 + np.exp(-2)))
+    with pytest.raises(ValueError, match="too far"):
+        prediction._answers(torch.nn.Identity(), stored, [torch.tensor([[torch.inf]])])
+
+
+def test_every_row_gets_one_and_a_far_value_a_note(predict):
+    rows, notes = predict("NAME,Size,town,age,price\nAl,80000,Oslo,3,4\n,,,,\nSum,80,Oslo,3,4\n")
+    assert [row["NAME"] for row in rows] == ["Al", "", "Sum"] and all(row["kind"] for row in rows)
+    assert "'size' is far outside the training data in 1 of its rows" in notes
+
+
+def test_it_never_writes_over_the_training_data(compare, predict, capsys):
+    Path("table.csv").write_text(clean(), encoding="utf-8")
+    compare("--data=table.csv", "--target=kind", "--only=[none]")
+    Path("table.csv").rename("moved.csv")
+    with pytest.raises(SystemExit, match="2"):
+        predict(clean(9), "--out=moved.csv", folder="out")
+    assert "training data" in capsys.readouterr().err
+
+
+def test_it_writes_through_a_link_and_keeps_the_mode(predict):
+    Path("private.csv").touch(0o600)
+    Path("predictions.csv").symlink_to("private.csv")
+    assert len(predict(clean(3))[0]) == 3
+    assert Path("predictions.csv").is_symlink() and Path("private.csv").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "message"),
+    [
+        (OSError(28, "No space"), "2", "Cannot write predictions.csv: No space"),
+        (KeyboardInterrupt(), "130", ""),
+    ],
+)
+def test_a_write_that_fails_leaves_nothing(predict, capsys, monkeypatch, error, code, message):
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=error))
+    with pytest.raises(SystemExit, match=code):
+        predict(clean(3))
+    assert message in capsys.readouterr().err and not list(Path().glob("*predictions*"))
+
+
+def test_it_prints_utf_8_to_any_terminal(monkeypatch):
+    Path("new.csv").write_text(clean(3), encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    main(["predict", str(STORED), "new.csv"])
+    assert "Zürich" in out.buffer.getvalue().decode()
+
+
+def test_truncated_weights_are_named(predict, capsys):
+    folder = shutil.copytree(STORED, Path("copy"))
+    (folder / "model.pt").write_bytes((STORED / "model.pt").read_bytes()[:-200])
+    with pytest.raises(SystemExit, match="2"):
+        predict(clean(3), folder=folder)
+    assert "is damaged" in capsys.readouterr().err

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.datasets import load_digits
 from torch import nn, optim
 from torch.testing import assert_close
 
@@ -166,3 +167,80 @@ def test_a_target_out_of_the_penalty_s_reach_is_loud():
         for _ in range(160):
             layer.weight.grad = layer.weight.detach() - 9
             optimizer.step()
+
+
+def test_a_model_that_treats_a_batch_otherwise_is_refused():
+    (norm := nn.BatchNorm1d(2)).running_mean += 1
+    model = Function(lambda x, norm: norm(x) if len(x) > 1 else x, norm).eval()
+    with pytest.raises(ValueError, match="another output in a batch"):
+        certified_radius(model, torch.randn(4, 2))
+
+
+@pytest.mark.parametrize("ending", [lambda z: torch.ones(1) * z.sigmoid(), lambda z: (z + 0.5).clip(0, 1)])
+def test_a_single_output_that_is_no_logit_is_refused(ending):
+    with pytest.raises(ValueError, match="need not be its class"):
+        certified_radius(nn.Sequential(linear((1,)), Function(ending)), torch.tensor([[0.01]]))
+
+
+@settings(max_examples=6)
+@given(seed=st.integers(0, 999), offset=st.sampled_from([1e2, 1e4, 1e6]))
+def test_rounding_never_lifts_a_radius_over_the_exact_one(seed, offset):
+    torch.manual_seed(seed)
+    layer, x = nn.Linear(8, 2), offset + torch.randn(300, 8)
+    layer.bias.data -= offset * layer.weight.detach().sum(1)
+    weight, bias = layer.weight.double(), layer.bias.double()
+    exact = (x.double() @ weight.T + bias).diff().abs()[:, 0] / weight.diff(dim=0).norm()
+    assert (certified_radius(layer, x) <= exact).all()
+
+
+def test_half_precision_is_refused():
+    with pytest.raises(ValueError, match="half precision"):
+        certified_radius(mlp(dtype=torch.bfloat16), torch.randn(2, 6).bfloat16())
+
+
+def test_one_logit_needs_a_lead_on_its_label_s_side():
+    value = CertifiedLoss(1.0)(linear((3, 4)), torch.tensor([[-1.2, -1.6]]), torch.zeros(1))
+    assert value.item() == pytest.approx(math.log1p(math.exp(-10 + 5)), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "labels", "message"),
+    [
+        (linear((3, 4)), [-1, 1], "labels from 0 to 1"),
+        (linear((3, 4), (1, 2)), [0, 2], "labels from 0 to 1"),
+        (linear((3, 4), (1, 2)), [[0, 1], [1, 0]], "class ind"),
+        (nn.Sequential(linear((3, 4)), nn.Sigmoid()), [0, 1], "sigmoid"),
+    ],
+)
+def test_the_loss_refuses_what_is_no_label_or_no_logit(model, labels, message):
+    with pytest.raises(ValueError, match=message):
+        CertifiedLoss(1.0)(model, torch.randn(2, 2), torch.tensor(labels))
+
+
+def test_a_fresh_deep_network_is_pushed_to_use_all_of_its_directions():
+    model, x = mlp(4, *[8] * 5, 2, activation=nn.ReLU), torch.randn(16, 4).double()
+    model[2].bias.data -= 100  # the data gives the first layer no gradient, and the radius is out of reach
+    model[0].weight.data = torch.eye(8, 4).double() * torch.tensor([3.0, 1, 1, 1])
+    CertifiedLoss(1.0)(model, x, torch.randint(2, (16,))).backward()
+    assert model[0].weight.grad[0, 0] > 0 > model[0].weight.grad[1, 1]
+
+
+def test_inputs_that_are_divided_by_small_deviations():
+    x, y = (torch.tensor(part) for part in load_digits(return_X_y=True))
+    x = x.float() / 16
+
+    def trained(floor):
+        mean, spread = x.mean(0), x.std(0) + floor
+        torch.manual_seed(0)
+        body = mlp(64, 64, 10, dtype=torch.float32, activation=nn.ReLU)
+        model = nn.Sequential(Function(lambda pixels: (pixels - mean) / spread), *body)
+        loss, optimizer = CertifiedLoss(0.5), optim.Adam(model.parameters(), 0.01)
+        for rows in torch.randint(1200, (150, 64)):
+            optimizer.zero_grad()
+            loss(model, x[rows], y[rows]).backward()
+            optimizer.step()
+        return (model(x[1200:]).argmax(1) == y[1200:]).float().mean()
+
+    assert trained(1e-3) > 0.8
+    with pytest.raises(ValueError, match="tiny standard"):
+        trained(1e-8)

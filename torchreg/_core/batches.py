@@ -34,9 +34,12 @@ def _leaves(batch: object) -> list[object]:
     return tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
 
 
+def first_tensor(batch: object) -> Tensor | None:
+    return next((part for part in _leaves(batch) if isinstance(part, Tensor) and part.ndim), None)
+
+
 def examples_in(batch: object) -> int | None:
-    """The length of its first tensor."""
-    return next((len(part) for part in _leaves(batch) if isinstance(part, Tensor) and part.ndim), None)
+    return None if (tensor := first_tensor(batch)) is None else tensor.size(0)
 
 
 class _Copying(TorchFunctionMode):

@@ -5,35 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
 from .batches import Batch, examples_in, take
 from .evaluation import Evaluator
+from .first_batch import FirstBatch, are_shifted, sample_of
 from .tensors import is_sharded
 
 _LARGE = 1_000_000  # parameters; such a model's checks are smaller and rarer, since its steps are dear
-
-
-class BatchSize:
-    """Learns the size of a training batch from the first forward pass."""
-
-    def __init__(self, module: nn.Module | None = None) -> None:
-        self.examples: int | None = None
-        self._hook = None if module is None else module.register_forward_pre_hook(self, with_kwargs=True)
-
-    def __call__(self, module: nn.Module, args: object = (), kwargs: object = None) -> None:
-        if self._hook and not torch.compiler.is_compiling() and torch.is_grad_enabled() and module.training:
-            self.examples = examples_in((args, kwargs))
-            self.remove()
-
-    def remove(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
-
-    def __reduce__(self) -> tuple[type["BatchSize"], tuple[()]]:
-        """In a copy of the model it does nothing."""
-        return BatchSize, ()
 
 
 class HeldOut:
@@ -57,7 +36,8 @@ class HeldOut:
                 f"The loss is NaN or infinite on {name} batch {self.left_out[0]}, and on all others. Check "
                 "that data for NaN, and the loss in eval mode."
             )
-        self.batch_size = BatchSize()
+        self.first_batch = FirstBatch()
+        self._samples: list[Tensor | None] = []
         self.ranks: distributed.ProcessGroup | None = None  # whose examples count too
         self._last: tuple[int, dict[str, float]] | None = None
 
@@ -73,21 +53,27 @@ class HeldOut:
     def follow_training(self) -> None:
         """From the next forward pass on, a batch is cut to the size of training's."""
         if first := next(iter(self.evaluator.called or ()), None):
-            seen: list[int | None] = []
-            with first.register_forward_pre_hook(
-                lambda _, *call: seen.append(examples_in(call)), with_kwargs=True
-            ):
-                self.evaluator.scores([self.batches[0].copy()])
-            if seen[:1] == [self.batches[0].examples]:  # so its first axis counts the examples
-                self.batch_size = BatchSize(first)
+            seen: list[tuple[int | None, Tensor | None]] = []
+
+            def note(module: object, *call: object) -> None:
+                seen.append((examples_in(call), sample_of(call)))
+
+            with first.register_forward_pre_hook(note, with_kwargs=True):
+                self.evaluator.scores(map(Batch.copy, self.batches))
+            if seen and seen[0][0] == self.batches[0].examples:  # so its first axis counts the examples
+                self.first_batch, self._samples = FirstBatch(first), [sample for _, sample in seen]
+
+    def is_shifted(self) -> bool:
+        """Whether its inputs differ from those of the first training batch."""
+        return are_shifted(self.first_batch.sample, self._samples)
 
     def parts(self) -> list[Batch]:
         """All examples, in batches no larger than training's."""
-        most = None if self.is_sharded else self.batch_size.examples
+        most = None if self.is_sharded else self.first_batch.examples
         return [part for batch in self.batches for part in batch.cut(most)]
 
     def _checked(self) -> list[Batch]:
-        step = self.batch_size.examples or self.batches[0].examples
+        step = self.first_batch.examples or self.batches[0].examples
         wanted = max(8 * step, min(16 * step, 256)) if self.is_large else max(1024, 2 * step)
         if self.is_sharded:
             return self.batches[:8]
@@ -104,7 +90,7 @@ class HeldOut:
 
     def next_check(self, step: int) -> int:
         """The first step after this one at which a check is due. Checks get rarer as the run goes on."""
-        cost = self.examples() / (self.batch_size.examples or self.batches[0].examples)  # in batches
+        cost = self.examples() / (self.first_batch.examples or self.batches[0].examples)  # in batches
         if self.ranks is not None:
             cost = self._summed([cost])[0] / self.ranks.size()
         due = 4
@@ -132,8 +118,8 @@ class HeldOut:
         """The first batch after a resume may be a short one, so the stored size counts."""
         self._last = None
         if batch_size is not None:
-            self.batch_size.remove()
-            self.batch_size.examples = batch_size
+            self.first_batch.remove()
+            self.first_batch.examples = batch_size
 
     def _summed(self, numbers: list[float]) -> list[float]:
         if self.ranks is None:

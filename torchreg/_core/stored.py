@@ -78,7 +78,8 @@ def upgraded_auto(state: StoredState) -> StoredState:
         fresh = {"history": [], "next_probe": 0, "failures": 0}
         state = {**fresh, **state, "terms": terms, "overfit_at": began, "format": 2}
     if state.get("format") == 2:
-        state = {**state, "checks": [], "is_training_at_fault": False, "batch_size": None, "format": 3}
+        state = {**state, "checks": [], "batch_size": None, "format": 3}
+        state |= {"is_training_at_fault": False, "is_shifted": False}
     return state
 
 

@@ -23,7 +23,7 @@ from ..hooks.strength import StrengthPolicy
 from . import overfitting
 from .overfitting import Check, Sample
 from .probe import Probe
-from .search import Reading, Search
+from .search import Reading, Search, share_the_ceiling
 
 _SPACING, _WIDEST = 16, 128  # the steps to the next probe are a sixteenth of those so far, up to 128
 _FULL_BATCH = 32  # smaller batches tell less, so they are read more often
@@ -40,6 +40,7 @@ class _Progress:
     history: list[Sample] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     overfit_at: int | None = None
+    is_shifted: bool = False  # whether the validation inputs differ from training's
     next_probe: int = 0
     position: int = 0  # of the next probe's batch
     failures: int = 0
@@ -137,7 +138,7 @@ class Auto(Controller, StrengthPolicy):
                 raise
 
     def finish(self) -> None:
-        self._held_out.batch_size.remove()
+        self._held_out.first_batch.remove()
 
     def strengths(self) -> list[float]:
         terms, pairs = self._progress.terms, zip(self.run.mode.plan.names, self.run.given, strict=True)
@@ -156,7 +157,7 @@ class Auto(Controller, StrengthPolicy):
         self._probe, progress = None, self._progress
         if self.run.hook.step < progress.next_probe or not (weights := self.run.penalised()):
             return None
-        self._held_out.batch_size.remove()
+        self._held_out.first_batch.remove()
         parts = self._held_out.parts()
         self._batch = parts[progress.position % len(parts)]
         with outside_autograd():
@@ -190,7 +191,9 @@ class Auto(Controller, StrengthPolicy):
         progress, held_out = self._progress, self._held_out
         counts = [held_out.examples(), self._batch.examples] if self._batch.is_counted else [math.inf] * 2
         with outside_autograd():
-            sample, readings, (examples, batch_size) = probe.finish(*counts)
+            is_shifted = progress.is_shifted if progress.position else held_out.is_shifted()
+            sample, readings, (examples, batch_size, votes) = probe.finish(*counts, is_shifted)
+        progress.is_shifted = votes > 0
         progress.position += 1
         if all(math.isfinite(number) for figures in (sample, *readings) for number in figures):
             self._learn(sample, readings, examples)
@@ -209,6 +212,7 @@ class Auto(Controller, StrengthPolicy):
             progress.overfit_at is None
             and self._can_overfit()
             and overfitting.overfits(progress.history, progress.checks, examples, self._is_linear())
+            and (not progress.is_shifted or overfitting.lasts(progress.history, progress.checks))
         ):
             progress.overfit_at = sample.step
         underfits = progress.overfit_at is not None and overfitting.underfits(progress.history)
@@ -216,11 +220,12 @@ class Auto(Controller, StrengthPolicy):
             search.observe(reading)
             if progress.overfit_at is not None:
                 search.move(reading, underfits, self._most())
+        share_the_ceiling(progress.terms.values())
 
     def _can_overfit(self) -> bool:
         """On full batches the training gradient vanishes, however ample the data is."""
         weights = sum(p.numel() for p in self.run.mode.plan.parameters if p.requires_grad)
-        return _AMPLE * weights > (self._held_out.batch_size.examples or 0)
+        return _AMPLE * weights > (self._held_out.first_batch.examples or 0)
 
     def _is_linear(self) -> bool:
         layers = self._held_out.evaluator.called or ()
@@ -261,7 +266,8 @@ class Auto(Controller, StrengthPolicy):
         if progress.failures and (progress.failures >= _PATIENCE or not progress.history):
             return [self._failure(), *self._held_out.remarks()]
         verdict = overfitting.verdict(progress.history, progress.checks, progress.overfit_at)
-        return [verdict, *self._held_out.remarks()]
+        shift = "The validation inputs differ from those of the first training batch, so it waited longer."
+        return [verdict, *[shift] * progress.is_shifted, *self._held_out.remarks()]
 
     def handle_state(self) -> State:
         return {"factor": 1.0, "controller": self.state_dict()}
@@ -275,7 +281,7 @@ class Auto(Controller, StrengthPolicy):
         return (
             asdict(progress)
             | lists
-            | {"format": AUTO_FORMAT, "batch_size": self._held_out.batch_size.examples}
+            | {"format": AUTO_FORMAT, "batch_size": self._held_out.first_batch.examples}
         )
 
     def load_state_dict(self, state: StoredState) -> None:

@@ -4,16 +4,19 @@ import glob
 import math
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from .._core.linalg.operators import fixed_block
 from .._core.model.selection import Catalogue, Selector
 from .._core.model.slots import Slot
 from .._core.optimizers.families import takes_decoupled_decay
+from .._core.optimizers.wrappers import updater
 from .._core.tensors import full_precision, gather, upcast
 from ..hooks.hook import NoWeights
 from ..penalties.base import Penalty, Sum
@@ -86,6 +89,10 @@ def choose(
         or (is_pretrained and (n in body or is_trained[last]))
     ]
     fresh = [name for name in weights if name not in anchored]
+    if isinstance(updater(optimizer), torch.optim.SGD):  # an adaptive step suffers far less
+        normalised = _before_batch_norm(called)
+        free = [slot.name for slot in slots if slot.name in fresh and slot.owners[-1] not in normalised]
+        fresh = free if free or anchored else fresh
     first = next((layer for layer in called if any(p.ndim > 1 for p in layer.parameters(False))), None)
     inputs = [slot.name for slot in slots if slot.owners[-1] is first and slot.name in fresh]
     terms = {"L2": fresh, "FeatureLasso": inputs if isinstance(first, nn.Linear) else [], "L2SP": anchored}
@@ -95,6 +102,12 @@ def choose(
         {kind: names for kind, names in terms.items() if names},
         {name: weights[name].detach() for name in anchored},
     )
+
+
+def _before_batch_norm(called: Iterable[nn.Module]) -> set[nn.Module]:
+    """Shrinking these looks like a cure in eval mode, but in training it only raises their learning rate."""
+    layers = [m for m in called if isinstance(m, _BatchNorm) or next(m.parameters(False), None) is not None]
+    return {layer for layer, following in pairwise(layers) if isinstance(following, _BatchNorm)}
 
 
 def _is_a_scale(weight: Tensor) -> bool:

@@ -10,6 +10,7 @@ _STRETCH = 1.7  # each of the three stretches that are compared ends so many tim
 _FEWEST = 3  # probes in each
 _STALL, _RISE = 0.05, 0.03  # shares of the validation loss
 _WIDENING, _WIDE = 0.9, 2.5  # noisier validation labels also widen the gap, but more slowly
+_MEMORISED, _LONG = 9.0, 10  # a gap that no shift explains, and a multiple of the best step
 _ENOUGH_EXAMPLES = 100
 _WINDOW, _WINDOWS, _SETBACK = 8, 8, 0.1
 
@@ -55,23 +56,46 @@ def overfits(
         return False
     step, (first, _, last) = history[-1].step, _stretches(history)
     early, now = _mean(first), _mean(last)
-    before, recent = (
-        [check.loss for check in checks if end / _STRETCH < check.step <= end]
-        for end in (step / _STRETCH, step + 1)
-    )
+    before, recent = _last_losses(checks, step)
     if not (before and recent):
         return False
     change = (fmean(recent) - fmean(before)) / (abs(fmean(before)) or math.inf)
     doubt = max(1.0, math.sqrt(_ENOUGH_EXAMPLES / examples))  # a few examples can stall by chance
     widening, width = (now.gap - early.gap) / doubt, (now.gap - history[0].gap) / doubt
-    if is_linear and change > -_STALL:  # it converges before a widening shows
-        is_overconfident = now.overconfidence > 2 * _error([sample.overconfidence for sample in last])
-        # A clipped gradient makes the gap wide from the start.
-        if is_overconfident and now.gap - min(history[0].gap, 0.0) > doubt * _WIDE:
-            return True
+    is_overconfident = now.overconfidence > 2 * _error([sample.overconfidence for sample in last])
+    # A linear model converges before a widening shows. A clipped gradient makes the gap wide from the start.
+    if (
+        is_linear
+        and is_overconfident
+        and change > -_STALL
+        and now.gap - min(history[0].gap, 0) > doubt * _WIDE
+    ):
+        return True
+    lowest = min(check.loss for check in checks)
+    # Noisy batches keep the gap narrow while the loss climbs, and a quick learner has memorised already.
+    is_past_its_best = step >= 2 * _EARLIEST and min(recent) - lowest > doubt * _STALL * abs(lowest)
     if change > _RISE:
-        return widening > _WIDENING or (width > _WIDE and step >= 2 * _EARLIEST)
-    return change > -_STALL and (widening > _WIDE or (width > 2 * _WIDE and widening > 0))
+        return widening > _WIDENING or (
+            is_past_its_best and (width > _WIDE or (is_overconfident and widening > 0))
+        )
+    is_wide = widening > _WIDE or (width > 2 * _WIDE and widening > 0) or (is_past_its_best and width > _WIDE)
+    return change > -_STALL and is_wide
+
+
+def _last_losses(checks: Sequence[Check], step: int) -> list[list[float]]:
+    """Of the last two stretches."""
+    ends = step / _STRETCH, step + 1
+    return [[check.loss for check in checks if end / _STRETCH < check.step <= end] for end in ends]
+
+
+def lasts(history: Sequence[Sample], checks: Sequence[Check]) -> bool:
+    """On shifted inputs the loss also rises for a while as the model learns, and then falls far lower."""
+    step, lowest = history[-1].step, min(checks, key=lambda check: check.loss)
+    before, recent = map(fmean, _last_losses(checks, step))
+    if _mean(_stretches(history)[-1]).gap - history[0].gap > _MEMORISED:
+        return True
+    had_learnt = checks[0].loss - lowest.loss > 2 * _STALL * abs(checks[0].loss)
+    return had_learnt and step > _LONG * lowest.step and recent - before > _RISE * abs(before)
 
 
 def underfits(history: Sequence[Sample]) -> bool:

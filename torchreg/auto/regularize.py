@@ -81,7 +81,7 @@ def chosen_for(
             choose(slots, core, held_out.evaluator.called or (), hints),
         )
     except BaseException:
-        held_out.batch_size.remove()
+        held_out.first_batch.remove()
         raise
 
 

@@ -18,7 +18,6 @@ from .._core.tensors import is_sharded, outside_autograd, upcast
 from .strength import StrengthPolicy
 
 _EVERY, _WINDOW = 2, 0.15  # the average moves every second step, and covers the last 15% of the run
-_LUCK = 0.03  # the share of the loss by which the weights must beat the average
 _SMALL_BUFFER, _SAMPLE = 1 << 16, 256
 
 
@@ -142,7 +141,7 @@ class BestWeights:
                     loss = self.validation.check(None if is_last or is_average else step)["loss"]
                     if not is_average:
                         self._last = step, loss
-                    if self._policy.is_on_target() and self._is_better(loss, is_average):
+                    if self._policy.is_on_target() and self._is_better(loss):
                         self.kept = None  # so that there is one copy at a time
                         weights = {
                             name: tensors[name].detach().to("cpu", copy=True) for name in self._average
@@ -153,11 +152,8 @@ class BestWeights:
         modes = [getattr(each, "mode", None) for each in (self._hook, *self._hook.dispatcher.listeners)]
         return any(mode is not None and mode.shrunk for mode in modes)
 
-    def _is_better(self, loss: float, is_average: bool) -> bool:
-        """The weights' loss jumps from check to check, so its lowest is partly luck. The average's is not."""
-        if self.kept is None or not math.isfinite(loss):
-            return math.isfinite(loss)
-        return loss < self.kept.loss + (is_average - self.kept.is_average) * _LUCK * abs(self.kept.loss)
+    def _is_better(self, loss: float) -> bool:
+        return math.isfinite(loss) and (self.kept is None or loss < self.kept.loss)
 
     @contextmanager
     def _averaged(self, tensors: dict[str, Tensor]) -> Iterator[None]:
@@ -200,7 +196,7 @@ class BestWeights:
             "average": {name: mean.to("cpu", copy=True) for name, mean in self._average.items()},
             "kept": self.kept and self.kept._replace(weights=dict(self.kept.weights))._asdict(),
             "last": self._last,
-            "batch_size": self.validation.batch_size.examples,
+            "batch_size": self.validation.first_batch.examples,
         }
 
     def check_state(self, state: StoredState) -> None:

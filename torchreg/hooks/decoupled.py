@@ -53,18 +53,22 @@ class Decoupled(Mode):
             if not is_half(batch.tensors[0]) and type(None) not in map(type, gradients):
                 self._descend(batch.runs, batch.tensors, batch.tensors, rates[batch.group])
                 continue
-            # As under AdamW, a weight that has no gradient stays.
-            runs = [
-                run._replace(sites=[s for s in run.sites if s.tensor.grad is not None]) for run in batch.runs
-            ]
+            moving = self._in_use()
+            runs = [run._replace(sites=[s for s in run.sites if s.tensor in moving]) for run in batch.runs]
             for span, tensors in self.residuals.updating(runs[0].sites) if runs[0].sites else ():
                 exact = [run._replace(sites=holding(run.sites[span], tensors)) for run in runs]
                 self._descend(exact, tensors, tensors_of(runs[0].sites[span]), rates[batch.group])
+        moving = self._in_use() if moves else set()
         for strength, group, parameters, gradients_ in moves:
-            pairs = [pair for pair in zip(parameters, gradients_, strict=True) if pair[0].grad is not None]
+            pairs = [pair for pair in zip(parameters, gradients_, strict=True) if pair[0] in moving]
             sites = [Site(f"#{self.plan.name_of[id(p)]}", None, p) for p, _ in pairs]
             for span, tensors in self.residuals.updating(sites) if sites else ():
                 add_all_scaled_(tensors, [gradient for _, gradient in pairs[span]], strength * rates[group])
+
+    def _in_use(self) -> set[Tensor]:
+        """As under AdamW, a weight with no gradient stays. With no data at all, the penalty acts alone."""
+        stepped = [p for group in self.optimizer.param_groups for p in group["params"]]
+        return {p for p in stepped if p.grad is not None} or set(() if self.spares_untrained else stepped)
 
     def _descend(
         self, runs: list[TermSites], tensors: list[Tensor], weights: list[Tensor], rate: Scalar
@@ -118,9 +122,8 @@ class Cautious(Decoupled):
         for strength, _, parameters, gradients in self._by_autograd():
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 self._others.setdefault(parameter, []).append((strength, gradient))
-        self._moving = [
-            p for p in self._runs | self._others if p.grad is not None and any(self.plan.strengths)
-        ]
+        in_use = self._in_use() if any(self.plan.strengths) else set()
+        self._moving = [p for p in self._runs | self._others if p in in_use]
         for weight in self._moving:
             if weight not in self._before:
                 self._before[weight] = torch.empty_like(weight)

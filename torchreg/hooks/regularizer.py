@@ -203,7 +203,7 @@ class Regularizer(Hook):
     def keep_best(self, validation: Callable[[], HeldOut]) -> None:
         """It removes this hook if that cannot work."""
         try:
-            self.on_removal.append((held_out := validation()).batch_size.remove)
+            self.on_removal.append((held_out := validation()).first_batch.remove)
             self.best = BestWeights(self.policy, held_out)
         except BaseException:
             self.remove()

@@ -17,6 +17,7 @@ from .capture import EXPORTING, Captured, capture
 from .exact import exact_outputs, refuse_if_batches_differ
 from .flow import PairNorms
 from .lower import secant
+from .user_rules import user_rule
 from .walk import checked_layers, log_lipschitz
 
 _PATIENCE = 5.0  # seconds, after which progress is shown
@@ -84,11 +85,8 @@ def certainly(module: nn.Module, input_shape: tuple[int, ...]) -> Iterator[tuple
         captured = capture(module, input_shape)
         with torch.inference_mode(False), torch.no_grad(), exact_arithmetic(captured.example.device):
             layers = checked_layers(captured, module)  # a refusal should not wait for the norms
-            pair = torch.randn(2, *input_shape, generator=torch.Generator().manual_seed(0)).to(
-                captured.example
-            )
-            with suppress(RuntimeError):  # a model that takes single examples only
-                refuse_if_batches_differ(module, pair, exact_outputs(module, pair))
+            if not any(map(user_rule, module.modules())):  # such a rule speaks of single examples
+                _try_a_batch(module, input_shape, captured.example)
             with tqdm(
                 desc="lipschitz_bound", total=layers, unit="layer", delay=_PATIENCE, leave=False
             ) as bar:
@@ -116,3 +114,9 @@ def refuse_if_steeper(model: nn.Module, example: Tensor, bound: float) -> None:
             f"The model has a slope of {slope:.3g}, but its captured graph allows only {bound:.3g}. It does "
             "something that the graph does not show, such as a write through .data, or a rule is too low."
         )
+
+
+def _try_a_batch(module: nn.Module, input_shape: tuple[int, ...], like: Tensor) -> None:
+    pair = torch.randn(2, *input_shape, generator=torch.Generator().manual_seed(0)).to(like)
+    with suppress(RuntimeError):  # a model that takes single examples only
+        refuse_if_batches_differ(module, pair, exact_outputs(module, pair))

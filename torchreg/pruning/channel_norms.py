@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.linalg.groups import sums_by_group
 from .._core.tensors import upcast
 from .._core.terms.term import Groups, StepOf, Tally
-from .chunk_prox import ChunkProx, sums_by_group
+from .chunk_prox import ChunkProx
 from .groups import ChannelGroups
 
 

@@ -6,13 +6,9 @@ import torch
 from torch import Tensor
 
 from .._core.kernels.device import has_converged, newton_steps
+from .._core.linalg.groups import sums_by_group
 from .._core.terms.term import StepOf
 from .chunks import Chunk
-
-
-def sums_by_group(values: Tensor, groups: Tensor, number: int) -> Tensor:
-    """Unlike index_add, this adds in a fixed order, so replicas stay equal."""
-    return values.new_zeros(number).index_put((groups,), values, accumulate=True)
 
 
 class ChunkProx:

@@ -7,6 +7,11 @@ from ..kernels.device import has_converged, newton_steps
 from ..tensors import Scalar
 
 
+def sums_by_group(values: Tensor, groups: Tensor, number: int) -> Tensor:
+    """Unlike index_add, this adds in a fixed order, so replicas stay equal."""
+    return values.new_zeros(number).index_put((groups,), values, accumulate=True)
+
+
 def group_norms(groups: Tensor) -> Tensor:
     # At a zero group the norm's second derivative is NaN, so such a group is kept out of the graph.
     nonzero = (groups != 0).any(dim=1, keepdim=True)

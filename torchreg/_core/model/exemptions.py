@@ -6,13 +6,14 @@ from torch import nn
 
 from .slots import Slot
 
+_METHODS = ("no_weight_decay", "no_weight_decay_keywords")
+
 
 def is_exempt(slot: Slot) -> bool:
     """By timm's methods on any module around it, or by the attributes that Mamba and S4 set."""
     for depth, owner in enumerate(slot.owners):
-        is_listing = hasattr(type(owner), "no_weight_decay") or hasattr(
-            type(owner), "no_weight_decay_keywords"
-        )
+        # Not hasattr(owner), which a wrapper answers for the module inside it.
+        is_listing = any(name in vars(owner) or hasattr(type(owner), name) for name in _METHODS)
         if is_listing and _lists(owner, slot.name.split(".", depth)[-1]):
             return True
     return any(

@@ -124,11 +124,7 @@ def _stand_in(module: nn.Module, copies: "_Copies", undo: ExitStack) -> None:
         _replace(
             module._buffers, [name for name, b in module._buffers.items() if not _is_packed(b)], copies, undo
         )
-    if (
-        attributes["training"]
-        and _checkpoints(module)
-        and not any(map(_checkpoints, list(module.modules())[1:]))
-    ):
+    if _checkpoints(module) and module.training and not any(map(_checkpoints, list(module.modules())[1:])):
         attributes["forward"] = partial(_checkpointed, module.forward)
     if attributes.get("max_norm") is not None and (weight := module._parameters.get("weight")) is not None:
         _borrow(weight, undo)  # such an embedding rescales its rows in place

@@ -58,6 +58,7 @@ class Slot:
             return False
         if (
             tensor.numel() != max(tensor.shape)
+            or tensor.shape == (1, 1)
             or hasattr(layer, "kernel_size")
             or isinstance(layer, nn.Bilinear)
         ):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...pruning.chunk_prox import sums_by_group
+from ..linalg.groups import sums_by_group
 from ..model.layouts import Layout
 from ..model.sites import Site
 from ..step_size import StepSize

@@ -31,6 +31,9 @@ BLOCKS = [
     lambda: Function(lambda x, gate: x * (gate(x) - 5).relu(), nn.Conv2d(4, 4, 1)),
     lambda: Function(lambda x, mix: mix(torch.cat([x, x.tanh()], 1)), nn.Conv2d(8, 4, 1)),
     lambda: Function(lambda x: x + x.sum((2, 3), keepdim=True) / 20),
+    lambda: Function(lambda x: nn.functional.pad(x, (0, x.shape[-1] % 2))),
+    lambda: Function(lambda x, inner: inner(x) if x.shape[-1] > 8 else x, nn.Conv2d(4, 4, 1)),
+    lambda: Function(lambda x: x / x.shape[1] ** 0.5),
 ]
 
 

@@ -109,7 +109,7 @@ def test_the_copy_is_plain_and_the_original_stays(capsys):
     before = copy.deepcopy(model.state_dict())
     smaller = compact(model, shape)
     assert_close(model.state_dict(), before, atol=0, rtol=0)
-    assert f"Parameters: {size(model):,} → {size(smaller):,}. MACs: " in capsys.readouterr().out
+    assert f"Parameters: {size(model):,} -> {size(smaller):,}. MACs: " in capsys.readouterr().out
     assert [type(m) for m in smaller.modules()] == [type(m) for m in model.modules()]
     smaller.load_state_dict(saved_and_loaded(smaller.state_dict()))
     assert_same_outputs(model, torch.export.export(smaller, (torch.randn(4, *shape),)).module(), shape)
