@@ -9,11 +9,17 @@ from .accelerator import LARGE, large_table
 from .cases import CASES, Bench, Case
 from .certified import cost_table
 from .models import MODELS
+from .outputs import outputs_table
 from .steps import SETUPS, step_table
 from .timing import extra_bytes, ratios
-from .whole_run import whole_run_table
+from .whole_run import large_run_table, mlp_run_table
 
-_OTHERS = {"regularize": whole_run_table, "certified": cost_table}
+_OTHERS = {
+    "regularize": mlp_run_table,
+    "large_runs": large_run_table,
+    "outputs": outputs_table,
+    "certified": cost_table,
+}
 
 
 def weights_table(name: str, cases: list[Case], device: torch.device, budget: float) -> None:

@@ -42,6 +42,7 @@ def loss_of(model: nn.Module, inputs: Tensor) -> Tensor:
 def _hooks(bench: Bench, setup: Setup) -> dict[str, Action]:
     hooks = {
         "L2": bench.hook(torchreg.L2(STRENGTH)),
+        "cautious L2": bench.hook(torchreg.L2(STRENGTH), mode="decoupled", cautious=True),
         "L1": bench.hook(torchreg.L1(STRENGTH)),
         "proximal L1, Adam": bench.hook(torchreg.L1(STRENGTH), mode="proximal", adam=True),
         "L2SP": bench.hook(torchreg.L2SP(STRENGTH, reference=bench.model.state_dict())),

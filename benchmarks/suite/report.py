@@ -5,6 +5,8 @@ from statistics import fmean, geometric_mean
 from .methods import MODES, Outcome
 from .tasks import SET_ASIDE, TASKS
 
+MADE_UP = ("friedman", "waves", "small-shifted", "sparse-linear")
+
 Results = dict[str, list[Outcome]]
 
 
@@ -36,7 +38,7 @@ def _overfitting(results: Results) -> str:
         accuracies = [_mean(outcomes, method, "accuracy") for method in ("decay", "regularize")]
         shown = [f"{accuracy:.1%}" if accuracy else "" for accuracy in accuracies]
         rows.append([_label(name), *losses, _spread(_ratios(outcomes, "decay")), *shown])
-    losses = ["No penalty", "Tuned decay", "`regularize`", "Ratio (worst seed)"]
+    losses = ["Early stopping", "Tuned decay", "`regularize`", "Ratio (worst seed)"]
     return _table(["Task", *losses, "Accuracy, decay", "Accuracy, `regularize`"], rows)
 
 
@@ -61,18 +63,18 @@ def _harmless(results: Results) -> str:
     for name, outcomes in results.items():
         last = [_ratios(outcomes, "none", own, "last") for own in ("regularize", *MODES)]
         rows.append([_label(name), *map(_spread, [_ratios(outcomes, "none"), *last])])
-    return _table(
-        ["Task", "`regularize`, best step", "last step", *(f"`Auto`, {mode}" for mode in MODES)], rows
-    )
+    return _table(["Task", "`regularize`", "last step", *(f"`Auto`, {mode}" for mode in MODES)], rows)
 
 
 def report(results: Results) -> str:
     overfit = {name: outcomes for name, outcomes in results.items() if TASKS[name].overfits}
+    real = {name: outcomes for name, outcomes in overfit.items() if name not in MADE_UP}
     halves = {
-        title: {name: outcomes for name, outcomes in overfit.items() if (name in SET_ASIDE) == is_aside}
-        for title, is_aside in (("Development", False), ("Set aside", True))
+        "Real": real,
+        "Real, set aside": {name: outcomes for name, outcomes in real.items() if name in SET_ASIDE},
+        "Made up": {name: outcomes for name, outcomes in overfit.items() if name in MADE_UP},
     }
-    headings = ["Tasks", "Over no penalty", "Over tuned decay", "Last step over tuned decay"]
+    headings = ["Tasks", "Over early stopping", "Over tuned decay", "Last step over tuned decay"]
     summary = [_summary(title, half) for title, half in halves.items() if half]
     tables = [
         _table([*headings, "Worst task", "Accuracy, points"], summary),

@@ -64,9 +64,8 @@ def curves(results: dict[str, Any]) -> Figure:
         ends = [
             line.get_ydata()[len(line.get_ydata()) // 10 :].max() for axis in drawn for line in axis.lines[:3]
         ]
-        drawn[0].set_ylim(
-            top=min(drawn[0].get_ylim()[1], 1.3 * max(ends)) if max(ends) > 0 else None
-        )  # the first epochs would flatten the rest
+        if max(ends) > 0:  # the first epochs would flatten the rest
+            drawn[0].set_ylim(top=min(drawn[0].get_ylim()[1], 1.3 * max(ends)))
         figure.legend(
             *drawn[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
         )

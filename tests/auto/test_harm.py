@@ -23,7 +23,7 @@ def line(model, optimizer, validation):
 
 
 def test_batchnorm_under_sgd():
-    task = replace(TASKS["batchnorm-sgd"], steps=1200, checks=20)
+    task = replace(TASKS["batchnorm-sgd"], steps=1000, checks=20)
     ours, plain = training.train(task, 0, line), training.train(task, 0)
     assert ours["last"] < 1.05 * plain["last"] and ours["loss"] < 1.02 * plain["loss"]
 
@@ -124,7 +124,7 @@ def test_the_printed_call_takes_the_same_steps(penalty):
     (model := network())[2].p = 0.0
     optimizer = optim.SGD(model.parameters(), 0.02)
     handle = regularized(model, optimizer) if penalty is None else attached(model, optimizer, penalty)
-    fit(model, optimizer, 200)
+    fit(model, optimizer, 300)
     assert handle.report().isascii()
     (call,) = re.findall(r"torchreg\.attach\(.*", handle.report())
     handle.remove()
@@ -147,7 +147,7 @@ def test_the_printed_weight_decay_equals_the_decoupled_term():
 
 def test_a_setback_lowers_the_strength_and_probes_get_denser_after_the_start(monkeypatch):
     handle = attached(model := network(), optimizer := optim.Adam(model.parameters(), 0.01), every=1)
-    fit(model, optimizer, 200)
+    fit(model, optimizer, 220)
     state, before = handle.state_dict()["controller"], handle.strength
     steps = [sample[0] for sample in state["history"]]
     start = steps.index(state["overfit_at"])

@@ -52,8 +52,9 @@ LORA = [f"base_model.model.0.lora_{factor}.default.weight" for factor in "AB"]
         (network, optim.Adam, "decoupled", DENSE),
         (network, optim.Adadelta, "decoupled", DENSE),
         (network, optim.LBFGS, "gradient", DENSE),
-        (network, type("Own", (optim.SGD,), {"step": lambda self: None}), "gradient", DENSE),
-        (pruned, optim.SGD, "gradient", DENSE),
+        (network, type("Own", (optim.Adam,), {"step": lambda self: None}), "gradient", DENSE),
+        (network, optim.SGD, "decoupled", {"L2": ["4.weight"]}),
+        (pruned, optim.Adam, "gradient", DENSE),
         (
             HeadFirst,
             optim.SGD,

@@ -11,8 +11,8 @@ from benchmarks.suite import methods
 from benchmarks.suite.networks import dense
 from benchmarks.suite.tasks import TASKS
 from benchmarks.suite.training import loss, train
-from torchreg.auto.overfitting import Check, Sample, overfits, underfits
-from torchreg.auto.search import Reading, Search
+from torchreg.auto.overfitting import Check, Sample, lasts, overfits, underfits
+from torchreg.auto.search import Reading, Search, share_the_ceiling
 
 
 def history(steps=300, loss=lambda t: 1.0, gap=lambda t: 1.5 * math.log(t), overconfidence=1.0):
@@ -29,7 +29,9 @@ def growing(rate):
         pytest.param(history(loss=growing(1)), 500, True, id="overfitting"),
         pytest.param(history(steps=90, loss=growing(1)), 500, False, id="too early"),
         pytest.param(history(loss=lambda t: 1 / t, gap=growing(4)), 500, False, id="still improving"),
-        pytest.param(history(loss=growing(1), gap=lambda t: 3.0), 500, False, id="shifted inputs"),
+        pytest.param(history(loss=growing(1), gap=lambda t: 3.0), 500, False, id="different from the start"),
+        pytest.param(history(loss=growing(1), gap=growing(0.2)), 500, True, id="noisy batches"),
+        pytest.param(history(loss=lambda t: 1 + (t > 20), gap=lambda t: 4 * (t > 20)), 500, True, id="quick"),
         pytest.param(history(gap=growing(1)), 500, False, id="noisier labels"),
         pytest.param(history(gap=growing(4)), 500, True, id="memorising"),
         pytest.param(history(steps=150, loss=growing(1)), 16, False, id="few examples"),
@@ -37,6 +39,17 @@ def growing(rate):
 )
 def test_what_counts_as_overfitting(probes, examples, expected):
     assert overfits(probes, [Check(probe.step, probe.loss) for probe in probes], examples) == expected
+
+
+@pytest.mark.parametrize(("best", "expected"), [(20, True), (60, False), (4, False)])
+def test_on_shifted_inputs_a_rise_must_follow_learning_and_last(best, expected):
+    probes = history(loss=lambda t: 1 + abs(math.log(t / best)), gap=growing(1))
+    assert lasts(probes, [Check(probe.step, probe.loss) for probe in probes]) == expected
+
+
+def test_terms_share_one_ceiling():
+    share_the_ceiling(searches := [after(50, scale=0.01), after(1)])
+    assert [search.pull for search in searches] == pytest.approx([4 / 3, 2 / 3])
 
 
 def test_a_setback_within_the_noise_is_none():
@@ -59,9 +72,9 @@ def after(probes, scale=0.0, shape=0.0, underfits=False, search=None):
     return search
 
 
-def test_a_strength_starts_at_half_the_data_s_pull_leans_up_and_stops_at_twice():
-    assert after(1).pull == 0.5
-    assert 0.5 < after(5).pull < after(5, scale=0.01).pull
+def test_a_strength_starts_at_the_data_s_pull_leans_up_and_stops_at_twice():
+    assert after(1).pull == 1
+    assert 1 < after(3).pull < after(3, scale=0.01).pull
     assert after(50, scale=0.01).pull == 2
 
 
@@ -79,10 +92,14 @@ def test_it_finds_the_features_that_matter():
     )
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_wider_validation_inputs_do_no_harm(seed):
-    task = replace(TASKS["shifted"], checks=1)
-    assert train(task, seed, partial(methods._auto, "gradient"))["last"] < 1.05 * train(task, seed)["last"]
+@pytest.mark.parametrize("lr", [3e-3, 3e-4])
+def test_wider_validation_inputs_start_nothing(lr):
+    def line(*parts):
+        handles.append(torchreg.regularize(*parts, loss))
+
+    handles = []
+    train(replace(TASKS["slow-shifted"], lr=lr, steps=400, checks=1), 0, line)
+    assert handles[0].strength == 0 and "validation inputs differ" in handles[0].report()
 
 
 def test_the_suite_uses_a_run_again_only_if_the_code_is_the_same(tmp_path, monkeypatch):

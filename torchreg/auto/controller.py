@@ -219,7 +219,7 @@ class Auto(Controller, StrengthPolicy):
         for search, reading in zip(progress.terms.values(), readings, strict=True):
             search.observe(reading)
             if progress.overfit_at is not None:
-                search.move(reading, underfits, self._most())
+                search.move(reading, underfits, self._most(), len(readings))
         share_the_ceiling(progress.terms.values())
 
     def _can_overfit(self) -> bool:

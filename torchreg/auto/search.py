@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-FIRST_PULL, _MOST_PULL = 0.5, 2.0
+_FIRST_PULL, _MOST_PULL = 1.0, 2.0  # of all terms together
 _GAIN = 0.2  # in ln λ per probe, at a slope of typical size
 _LEAN = 0.3  # one step ahead, a slope undervalues a penalty
 _STRONGEST = 2.0  # in slopes of typical size
@@ -52,9 +52,9 @@ class Search:
     def at_pull(self, pull: float) -> float:
         return pull * self.pace / (self.omega_norm or math.inf)
 
-    def move(self, reading: Reading, underfits: bool, most: float = math.inf) -> None:
+    def move(self, reading: Reading, underfits: bool, most: float = math.inf, terms: int = 1) -> None:
         if not self.first:
-            self.strength = self.first = min(self.at_pull(FIRST_PULL), most)
+            self.strength = self.first = min(self.at_pull(_FIRST_PULL / terms), most)
             return
         drive = _relative(reading.scale_slope, self.scale_square) + _LEAN
         drive += _relative(reading.shape_slope, self.shape_square)
