@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: compare test lint docs bench suite
+.PHONY: compare test lint docs pictures bench suite
 
 compare: .venv/installed
 	$(BIN)/torchreg compare $(ARGS)
@@ -16,6 +16,9 @@ lint: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python docs/reference.py
+
+pictures: .venv/installed
+	$(BIN)/python docs/pictures.py $(ARGS)
 
 bench: .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -39,9 +39,8 @@ def test_examples(page, tmp_path, monkeypatch):
     run(blocks(page, "python"))
 
 
-def test_the_readme_starts_with_an_example_that_runs_as_pasted(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(blocks(ROOT / "README.md", "python")[0], scope := {"__name__": __name__})
+def test_the_readme_s_line_runs_as_pasted():
+    exec("".join(blocks(ROOT / "README.md", "python")[:2]), scope := {"__name__": __name__})
     assert "overfitted" in scope["handle"].report()
     assert scope["loss"](scope["model"], scope["validation"]) < 0.2  # the noise is 0.09, and |x| has 0.36
 

@@ -150,3 +150,43 @@ def test_lightning_s_callbacks_keep_their_parts_under_these_names():
     assert callbacks.ModelPruning(
         "l1_unstructured", [pair := (nn.Linear(1, 1), "weight")]
     )._parameters_to_prune == [pair]
+
+
+def test_loaders_of_accelerate_and_fabric_keep_the_real_one_and_its_device():
+    from accelerate.data_loader import prepare_data_loader
+    from lightning import Fabric
+
+    loader = torch.utils.data.DataLoader(range(4))
+    prepared = prepare_data_loader(loader, torch.device("cpu"), 1, 0, put_on_device=True)
+    assert vars(prepared)["base_dataloader"].dataset is loader.dataset and prepared.device.type == "cpu"
+    wrapped = Fabric(accelerator="cpu").setup_dataloaders(loader)
+    assert vars(wrapped)["_dataloader"].dataset is loader.dataset and wrapped._device.type == "cpu"
+
+
+def test_what_probes_and_copies_read_of_pytorch():
+    from torch.utils._pytree import tree_map_only
+    from torch.utils.checkpoint import checkpoint
+
+    x = torch.ones(2, requires_grad=True)
+    assert checkpoint(torch.sin, x, use_reentrant=True).grad_fn.name() == "CheckpointFunctionBackward"
+    assert (
+        x.untyped_storage()._cdata
+        == x.data[1:].untyped_storage()._cdata
+        != x.clone().untyped_storage()._cdata
+    )
+    assert tree_map_only(int, str, [1, {"a": 2.0}]) == ["1", {"a": 2.0}]
+    assert isinstance(nn.SyncBatchNorm(1), nn.modules.batchnorm._BatchNorm)
+    assert nn.BatchNorm1d(1).state_dict()._metadata[""]["version"] == 2
+    assert {"_backward_hooks", "_forward_hooks"} <= vars(nn.Module()).keys()
+
+
+def test_what_the_callbacks_read_of_accelerate_and_the_trainer(tmp_path):
+    from accelerate import Accelerator
+
+    from tests import transformers_support
+
+    fitter = transformers_support.trainer(tmp_path)
+    fitter.args._n_gpu = 2
+    assert fitter.args.n_gpu == 2
+    assert "self.get_batch_samples(" in inspect.getsource(type(fitter))
+    assert "_original_forward" in inspect.getsource(Accelerator.prepare_model)

@@ -1,4 +1,6 @@
 # What holding the spectral gradient costs in test loss.
+label_noise: 0.2
+batch_size: 64
 arms:
   every-1: {penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-2, every: 1}}}
   every-4: {penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-2, every: 4}}}
