@@ -17,6 +17,7 @@ Scalar = float | Tensor
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _HALF = (torch.float16, torch.bfloat16)
+_PLAIN = {Tensor, torch.nn.Parameter}
 
 
 def is_half(tensor: Tensor) -> bool:
@@ -119,7 +120,8 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def all_local(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.to_local() if hasattr(tensor, "device_mesh") else tensor for tensor in tensors]  # type: ignore[attr-defined]
+    are_plain = _PLAIN.issuperset(map(type, tensors))
+    return list(tensors if are_plain else map(local, tensors))
 
 
 def gather(tensor: Tensor) -> Tensor:

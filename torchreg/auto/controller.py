@@ -147,11 +147,10 @@ class Auto(Controller, StrengthPolicy):
     def factor(self) -> float:
         return sum(self.strengths()) / (sum(self.run.given) or 1)
 
-    def is_idle(self) -> bool:
-        step = self.run.hook.step
+    def is_idle(self, step: int) -> bool:
         if step >= self._progress.next_probe or step + 1 >= self._next_check:
             return False
-        return bool(step % self.run.mode.period) or not any(t.in_force for t in self._progress.terms.values())
+        return bool(step % self.run.mode.period) or self._progress.overfit_at is None
 
     def before_step(self, scaling: Scaling) -> Phase | None:
         self._probe, progress = None, self._progress

@@ -1,5 +1,7 @@
 """Decoupled mode: subtract lr·λ∇Ω from the weights, apart from the optimizer's own step."""
 
+from operator import attrgetter
+
 import torch
 from torch import Tensor, optim
 
@@ -49,7 +51,7 @@ class Decoupled(Mode):
         # These come first, so that every term sees the weights before the step.
         moves = self._by_autograd() if self._indirect or self._reusing else []
         for batch in self.plan.batches:
-            gradients = [tensor.grad for tensor in batch.tensors]
+            gradients = map(attrgetter("grad"), batch.tensors)
             if not is_half(batch.tensors[0]) and type(None) not in map(type, gradients):
                 self._descend(batch.runs, batch.tensors, batch.tensors, rates[batch.group])
                 continue
@@ -81,18 +83,13 @@ class Decoupled(Mode):
             moves = list(map(torch.zeros_like, tensors[piece]))
             for run in runs:
                 add_gradient(run._replace(sites=run.sites[piece]), moves, rate)
-            if self.spares_untrained:
-                torch._foreach_addcmul_(
-                    all_local(tensors[piece]), all_local(moves), self._is_trained(weights[piece])
-                )
-            else:
-                torch._foreach_add_(all_local(tensors[piece]), all_local(moves))
-
-    def _is_trained(self, weights: list[Tensor]) -> list[Tensor]:
-        """1 for each entry that has a gradient, and 0 for the others."""
-        signs = torch._foreach_sign(all_local([dense_like(weight) for weight in weights]))
-        torch._foreach_abs_(signs)
-        return list(signs)
+            targets, moves = all_local(tensors[piece]), all_local(moves)
+            if not self.spares_untrained:
+                torch._foreach_add_(targets, moves)
+                continue
+            has_gradient = torch._foreach_sign(all_local(list(map(dense_like, weights[piece]))))
+            torch._foreach_abs_(has_gradient)
+            torch._foreach_addcmul_(targets, moves, has_gradient)
 
     def _by_autograd(self) -> list[tuple[float, int, list[Tensor], list[Tensor]]]:
         """λ, the parameter group, its parameters and their ∇Ω, for terms that no batch has."""

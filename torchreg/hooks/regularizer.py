@@ -168,7 +168,8 @@ class Regularizer(Hook):
                 "A CUDA graph would replay this step's λ and gradient forever. Leave out schedule= and "
                 "every=, or run optimizer.step() outside the graph."
             )
-        if self.policy.is_idle():
+        step = self.step
+        if self.policy.is_idle(step):
             return Phases(end_step=self.count_step)
         self._refresh()
         reads_all = self.policy.reads_whole_model or self.plan.reads_whole_model
@@ -178,7 +179,7 @@ class Regularizer(Hook):
                 f"gradients are missing, and {self.describe()} reads the whole model. Use a penalty on each "
                 "weight alone with a fixed strength, or one optimizer that steps after backward."
             )
-        self.mode.step = self.step
+        self.mode.step = step
         before_update = self.policy.before_step(scaling)
         self.plan.set_strengths(self.policy.strengths())
         phases = self._phases

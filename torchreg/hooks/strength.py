@@ -32,7 +32,7 @@ class StrengthPolicy:
         factor = self.factor()
         return [factor * strength for strength in self.run.given]
 
-    def is_idle(self) -> bool:
+    def is_idle(self, step: int) -> bool:
         """Whether this step needs nothing of the hook: no penalty, and no look at the run."""
         return False
 

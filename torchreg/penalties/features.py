@@ -35,6 +35,5 @@ def _add_gradient(sites: Sites, targets: Sequence[Tensor], scale: Scalar) -> Non
         weight = upcast(gather(site.tensor))
         norms = torch.linalg.vector_norm(weight, dim=0).add_(_TINY)
         spread = torch.addcdiv(norms, norms.square(), norms.norm(), value=math.sqrt(len(norms)))
-        add_scaled_(
-            target, shard_like(weight / spread, target), site.strength * math.sqrt(len(weight)) * scale
-        )
+        factor = site.strength * math.sqrt(len(weight)) * scale
+        add_scaled_(target, shard_like(weight / spread, target), factor)

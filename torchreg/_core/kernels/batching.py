@@ -13,7 +13,7 @@ _ACCELERATOR_PIECE = 1 << 22
 
 def spans(tensors: Sequence[Tensor], accelerator_piece: int = _ACCELERATOR_PIECE) -> Iterator[slice]:
     """Runs of whole tensors, none much larger than the largest, so temporaries never add up to a model."""
-    sizes = [tensor.numel() for tensor in tensors]
+    sizes = list(map(Tensor.numel, tensors))
     budget = CPU_PIECE if on_host(tensors[0]) else max(accelerator_piece, *sizes)
     start = filled = 0
     for index, size in enumerate(sizes):
