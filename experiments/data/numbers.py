@@ -17,9 +17,14 @@ def _written_with(decimal: str) -> str:
     return rf"[-+]?([1-9]\d{{0,2}}({thousands}\d{{3}})+|\d*)([{decimal}]\d+)?([eE][-+]?\d+)?"
 
 
+def _in_ascii(cells: pd.Series) -> pd.Series:
+    """Accounts write a negative number as 12- or (12)."""
+    return cells.str.translate(_ASCII).str.replace(r"^(?:([\d.,]+)-|\(([\d.,]+)\))$", r"-\1\2", regex=True)
+
+
 def as_numbers(cells: pd.Series) -> pd.Series:
     """With NaN for what is no number."""
-    return pd.to_numeric(cells.str.translate(_ASCII), errors="coerce").astype(float)
+    return pd.to_numeric(_in_ascii(cells), errors="coerce").astype(float)
 
 
 def with_decimal_points(cells: pd.DataFrame) -> pd.DataFrame:
@@ -27,7 +32,7 @@ def with_decimal_points(cells: pd.DataFrame) -> pd.DataFrame:
     distinct = {name: pd.Series(cells[name].unique(), dtype=object) for name in cells.columns}
     fits, told = {}, {}
     for name, values in distinct.items():
-        plain = values.str.translate(_ASCII)
+        plain = _in_ascii(values)
         fits[name] = {
             mark: plain.str.fullmatch(_written_with(mark)) & plain.str.contains(r"\d") for mark in ".,"
         }
@@ -48,11 +53,7 @@ def with_decimal_points(cells: pd.DataFrame) -> pd.DataFrame:
         mark = "," if own == {","} else "."
         numbers = values[fits[name][mark] & values.str.contains(r"[^\d.]" if mark == "." else r"\D")]
         if len(numbers) and fits[name][mark].mean() >= 0.5:
-            plain = (
-                numbers.str.translate(_ASCII)
-                .str.replace(rf"[^\d{mark}eE+-]", "", regex=True)
-                .str.replace(",", ".")
-            )
+            plain = _in_ascii(numbers).str.replace(rf"[^\d{mark}eE+-]", "", regex=True).str.replace(",", ".")
             cells[name] = cells[name].map(dict(zip(numbers, plain, strict=True))).fillna(cells[name])
     return cells
 

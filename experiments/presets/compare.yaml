@@ -19,21 +19,21 @@ trainer: {}
 arms:
   none: {}
   weight-decay:  # with Adam, this is AdamW at twice the strength
-    penalty: {class_path: L2, init_args: {strength: 1.0, biases: true, norms: true}}
+    penalty: {class_path: L2, init_args: {strength: 0.32, biases: true, norms: true}}
     mode: decoupled
   l2:
-    penalty: {class_path: L2, init_args: {strength: 5.7e-3}}
+    penalty: {class_path: L2, init_args: {strength: 3.2e-4}}
   l1:
-    penalty: {class_path: L1, init_args: {strength: 1.8e-3}}
+    penalty: {class_path: L1, init_args: {strength: 5.6e-5}}
     mode: proximal
     # Without a warm-up, the prox zeroes the network before it has learnt anything.
     schedule: &warm-up {class_path: Linear, init_args: {start: 0, end: 1, steps: 100}}
   elastic-net:
-    penalty: {class_path: ElasticNet, init_args: {strength: 3.2e-3}}
+    penalty: {class_path: ElasticNet, init_args: {strength: 1.0e-4}}
     mode: proximal
     schedule: *warm-up
   spectral:
-    penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-2}}
+    penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-3}}
   lipschitz:
-    penalty: {class_path: Lipschitz, init_args: {strength: 1.0, target: 9.5}}
-  auto: {penalty: auto}  # Regularize(), which chooses
+    penalty: {class_path: Lipschitz, init_args: {strength: 1.0, target: 17}}
+  auto: {penalty: auto}  # Regularize(keep_best=True), which chooses

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +58,16 @@ _FIND_THEIR_OWN_STRENGTH = (
 )
 
 
+def _rival(arm: str, key: str, value: Any) -> bool | float:
+    if key == "keep_best" and isinstance(value, bool):
+        return value
+    with suppress(TypeError, ValueError):
+        if key != "keep_best" and 0 <= float(value) < 1:
+            return float(value)
+    wanted = "true or false" if key == "keep_best" else "a share from 0 to below 1"
+    raise UserError(f"In the arm {arm!r}, {key} is {value!r}. Give {wanted}.")
+
+
 @dataclass(frozen=True)
 class Arm:
     """This one has no penalty. Any arm may have rivals of a penalty, such as dropout."""
@@ -68,9 +79,8 @@ class Arm:
 
     @staticmethod
     def of(name: str, spec: Spec) -> "Arm":
-        return (Arm if "penalty" not in spec else TheLine if spec["penalty"] == "auto" else Penalised)(
-            name, spec
-        )
+        kind = Arm if "penalty" not in spec else TheLine if spec["penalty"] == "auto" else Penalised
+        return kind(name, spec)
 
     @staticmethod
     def parse(name: str, written: Any, input_shape: tuple[int, ...]) -> "Arm":
@@ -85,18 +95,11 @@ class Arm:
             )
         if not isinstance(written, dict | None):
             raise UserError(f"The arm {name!r} must be a mapping, such as {{penalty: {{class_path: L2}}}}.")
-        rivals = {key: value for key, value in (written or {}).items() if key in _RIVALS}
-        for key, value in rivals.items():
-            if not (
-                type(value) is bool if key == "keep_best" else type(value) in (int, float) and 0 <= value < 1
-            ):
-                wanted = "true or false" if key == "keep_best" else "a share from 0 to below 1"
-                raise UserError(f"In the arm {name!r}, {key} is {value!r}. Give {wanted}.")
+        rivals = {key: _rival(name, key, value) for key, value in (written or {}).items() if key in _RIVALS}
         rest = {key: value for key, value in (written or {}).items() if key not in _RIVALS}
+        is_complete = rest in ({}, {"penalty": "auto"})
         return Arm.of(
-            name,
-            (rest if rest in ({}, {"penalty": "auto"}) else Penalised.spelled_out(name, rest, input_shape))
-            | rivals,
+            name, (rest if is_complete else Penalised.spelled_out(name, rest, input_shape)) | rivals
         )
 
     @property

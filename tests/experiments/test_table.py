@@ -87,11 +87,10 @@ def test_as_people_save_it(saved):
     assert problem(saved).fingerprint == problem(clean()).fingerprint
 
 
-def test_a_unicode_minus_is_a_minus():
-    assert (
-        problem(clean() + "−8,Oslo,3,4,small").fingerprint
-        == problem(clean() + "-8,Oslo,3,4,small").fingerprint
-    )
+@pytest.mark.parametrize("cell", ["−8", "8-", "(8)"])
+def test_a_negative_number(cell):
+    saved, plain = (problem(f"{clean()}{each},Oslo,3,4,small") for each in (cell, "-8"))
+    assert saved.fingerprint == plain.fingerprint
 
 
 def test_each_column_and_each_lost_row_is_accounted_for():

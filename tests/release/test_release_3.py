@@ -27,6 +27,8 @@ def test_the_best_weights_auto_and_curves_open_whole():
     torch.testing.assert_close(state["best"], stored["handle"]["best"])
     assert fresh["curves"].state_dict()["points"] == stored["curves"]["points"]
     handle.load_best()
-    assert validation_loss(fresh["model"]) == pytest.approx(stored["handle"]["best"]["kept"]["loss"], rel=1e-5)
+    assert validation_loss(fresh["model"]) == pytest.approx(
+        stored["handle"]["best"]["kept"]["loss"], rel=1e-5
+    )
     fit(fresh["model"], fresh["optimizer"], 8)
     assert handle.step == 308
