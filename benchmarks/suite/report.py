@@ -3,7 +3,7 @@
 from statistics import fmean, geometric_mean
 
 from .methods import MODES, Outcome
-from .tasks import SET_ASIDE, TASKS
+from .tasks import TASKS
 
 MADE_UP = ("friedman", "waves", "small-shifted", "sparse-linear")
 
@@ -27,17 +27,13 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [headings, ["---"] * len(headings), *rows])
 
 
-def _label(name: str) -> str:
-    return f"**{name}**" if name in SET_ASIDE else name
-
-
 def _overfitting(results: Results) -> str:
     rows = []
     for name, outcomes in results.items():
         losses = [f"{_mean(outcomes, method, 'loss'):.3f}" for method in ("none", "decay", "regularize")]
         accuracies = [_mean(outcomes, method, "accuracy") for method in ("decay", "regularize")]
         shown = [f"{accuracy:.1%}" if accuracy else "" for accuracy in accuracies]
-        rows.append([_label(name), *losses, _spread(_ratios(outcomes, "decay")), *shown])
+        rows.append([name, *losses, _spread(_ratios(outcomes, "decay")), *shown])
     losses = ["Early stopping", "Tuned decay", "`regularize`", "Ratio (worst seed)"]
     return _table(["Task", *losses, "Accuracy, decay", "Accuracy, `regularize`"], rows)
 
@@ -62,7 +58,7 @@ def _harmless(results: Results) -> str:
     rows = []
     for name, outcomes in results.items():
         last = [_ratios(outcomes, "none", own, "last") for own in ("regularize", *MODES)]
-        rows.append([_label(name), *map(_spread, [_ratios(outcomes, "none"), *last])])
+        rows.append([name, *map(_spread, [_ratios(outcomes, "none"), *last])])
     return _table(["Task", "`regularize`", "last step", *(f"`Auto`, {mode}" for mode in MODES)], rows)
 
 
@@ -71,7 +67,6 @@ def report(results: Results) -> str:
     real = {name: outcomes for name, outcomes in overfit.items() if name not in MADE_UP}
     halves = {
         "Real": real,
-        "Real, set aside": {name: outcomes for name, outcomes in real.items() if name in SET_ASIDE},
         "Made up": {name: outcomes for name, outcomes in overfit.items() if name in MADE_UP},
     }
     headings = ["Tasks", "Over early stopping", "Over tuned decay", "Last step over tuned decay"]

@@ -39,7 +39,9 @@ def sample_of(inputs: object) -> Tensor | None:
     if tensor is None or not (is_plain and tensor.is_floating_point() and tensor.numel()):
         return None
     rows = tensor.detach().reshape(len(tensor), -1)
-    return rows[:: len(rows) // _MOST + 1, :: rows.shape[1] // _MOST | 1].to("cpu", torch.float32, copy=True)
+    return rows[:: len(rows) // _MOST + 1, :: max(rows.shape[1] // _MOST - 1, 0) | 1].to(
+        "cpu", torch.float32, copy=True
+    )
 
 
 def are_shifted(training: Tensor | None, validation: list[Tensor | None]) -> bool:

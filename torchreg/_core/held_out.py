@@ -63,6 +63,11 @@ class HeldOut:
             if seen and seen[0][0] == self.batches[0].examples:  # so its first axis counts the examples
                 self.first_batch, self._samples = FirstBatch(first), [sample for _, sample in seen]
 
+    @property
+    def input_width(self) -> int:
+        """The numbers in an example, as far as a sample has them."""
+        return next((sample.shape[1] for sample in self._samples if sample is not None), 0)
+
     def is_shifted(self) -> bool:
         """Whether its inputs differ from those of the first training batch."""
         return are_shifted(self.first_batch.sample, self._samples)

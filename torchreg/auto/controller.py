@@ -28,6 +28,7 @@ from .search import Reading, Search, share_the_ceiling
 _SPACING, _WIDEST = 16, 128  # the steps to the next probe are a sixteenth of those so far, up to 128
 _FULL_BATCH = 32  # smaller batches tell less, so they are read more often
 _LARGEST_DECAY = 0.3  # of a weight, in one go
+_MANY_INPUTS = 128
 _AMPLE = 10  # examples for each weight
 _PATIENCE = 4  # probes in a row that may fail in silence
 
@@ -219,7 +220,8 @@ class Auto(Controller, StrengthPolicy):
             search.observe(reading)
             if progress.overfit_at is not None:
                 search.move(reading, underfits, self._most(), len(readings))
-        share_the_ceiling(progress.terms.values())
+        if self._held_out.input_width > _MANY_INPUTS:  # such as pixels, where a harder pull costs accuracy
+            share_the_ceiling(progress.terms.values())
 
     def _can_overfit(self) -> bool:
         """On full batches the training gradient vanishes, however ample the data is."""

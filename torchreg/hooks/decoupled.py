@@ -87,9 +87,19 @@ class Decoupled(Mode):
             if not self.spares_untrained:
                 torch._foreach_add_(targets, moves)
                 continue
-            has_gradient = torch._foreach_sign(all_local(list(map(dense_like, weights[piece]))))
-            torch._foreach_abs_(has_gradient)
-            torch._foreach_addcmul_(targets, moves, has_gradient)
+            is_trained = torch._foreach_sign(all_local(list(map(self._push, weights[piece]))))
+            torch._foreach_abs_(is_trained)
+            torch._foreach_addcmul_(targets, moves, is_trained)
+
+    def _push(self, weight: Tensor) -> Tensor:
+        """It is 0 where the data moves nothing. Momentum remembers a rare input that this batch lacks."""
+        state = self.optimizer.state.get(weight, {})
+        momentum = state.get("exp_avg", state.get("momentum_buffer"))
+        push = momentum if momentum is not None and momentum.shape == weight.shape else weight.grad
+        assert push is not None
+        if type(push) is Tensor and not push.is_sparse:
+            return push
+        return placed_like(push, weight) if is_sharded(push) else push.to_dense()
 
     def _by_autograd(self) -> list[tuple[float, int, list[Tensor], list[Tensor]]]:
         """λ, the parameter group, its parameters and their ∇Ω, for terms that no batch has."""
@@ -144,14 +154,3 @@ class Cautious(Decoupled):
                 [Site(f"#{self.plan.name_of[id(weight)]}", None, weight)]
             ):
                 local(exact).addcmul_(local(move), agrees)
-
-
-def dense_like(weight: Tensor) -> Tensor:
-    """Its gradient, laid out as it is."""
-    gradient = weight.grad
-    assert gradient is not None
-    return gradient if type(gradient) is Tensor and not gradient.is_sparse else _laid_out(gradient, weight)
-
-
-def _laid_out(gradient: Tensor, weight: Tensor) -> Tensor:
-    return placed_like(gradient, weight) if is_sharded(gradient) else gradient.to_dense()
