@@ -64,7 +64,9 @@ def test_configs(tmp_path):
     (tmp_path / "arms.yaml").write_text(*blocks(ROOT / "docs/compare.md", "yaml"))
     for config in [tmp_path / "arms.yaml", *ROOT.glob("docs/configs/*.yaml")]:
         for name, spec in settings.parse(["--config", str(config)]).arms.items():
-            assert (Arm.parse(name, spec, (6,)).callback(mlp()) is None) == (name == "none")
+            assert (Arm.parse(name, spec, (6,)).callback(mlp()) is None) == (
+                name in ("none", "smoothing", "dropout")
+            )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -106,12 +106,9 @@ class Curves:
 
     def _log(self, step: int, shared_as: int | None) -> dict[str, float]:
         """`shared_as` is the step under which `keep_best` shares its check."""
+        shared = {"validation": shared_as}
         point = Point(
-            step,
-            {
-                name: dict(split.check(shared_as if name == "validation" else None))
-                for name, split in self._splits.items()
-            },
+            step, {name: dict(split.check(shared.get(name))) for name, split in self._splits.items()}
         )
         self._points = [*(earlier for earlier in self._points if earlier.step < step), point]
         if self._folder is not None:
@@ -182,12 +179,9 @@ def _diagnosis(points: list[Point]) -> list[str]:
         f"{last.step:,} it is {last.validation:.4g} and the train loss is {last.train:.4g}, a gap of "
         f"{last.gap:.3g}."
     )
-    return [
-        figures,
-        _advice(first, points[len(points) * 2 // 3 - 1], best, last)
-        if len(points) > 2
-        else "Log more points to tell how the run goes.",
-    ]
+    if len(points) < 3:
+        return [figures, "Log more points to tell how the run goes."]
+    return [figures, _advice(first, points[len(points) * 2 // 3 - 1], best, last)]
 
 
 def _advice(first: Point, earlier: Point, best: Point, last: Point) -> str:

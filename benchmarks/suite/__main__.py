@@ -7,9 +7,9 @@ from pathlib import Path
 
 from .methods import Trial
 from .report import report
-from .tasks import DEVELOPMENT, QUICK, TASKS
+from .tasks import QUICK, TASKS
 
-_SETS = {"all": list(TASKS), "development": list(DEVELOPMENT), "quick": list(QUICK)}
+_SETS = {"all": list(TASKS), "quick": list(QUICK)}
 _FIRST_SEED = 10  # the rule was developed on lower ones
 
 

@@ -3,9 +3,7 @@
 from statistics import fmean, geometric_mean
 
 from .methods import MODES, Outcome
-from .tasks import TASKS
-
-MADE_UP = ("friedman", "waves", "small-shifted", "sparse-linear")
+from .tasks import MADE_UP, TASKS
 
 Results = dict[str, list[Outcome]]
 
@@ -64,9 +62,8 @@ def _harmless(results: Results) -> str:
 
 def report(results: Results) -> str:
     overfit = {name: outcomes for name, outcomes in results.items() if TASKS[name].overfits}
-    real = {name: outcomes for name, outcomes in overfit.items() if name not in MADE_UP}
     halves = {
-        "Real": real,
+        "Real": {name: outcomes for name, outcomes in overfit.items() if name not in MADE_UP},
         "Made up": {name: outcomes for name, outcomes in overfit.items() if name in MADE_UP},
     }
     headings = ["Tasks", "Over early stopping", "Over tuned decay", "Last step over tuned decay"]

@@ -1,4 +1,4 @@
-"""The suite's tasks. The rule was developed without those that are set aside."""
+"""The suite's tasks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ _narrow = partial(dense, width=64)
 _smooth = partial(dense, width=64, activation=nn.GELU)
 _small_fashion = partial(data.fashion, side=14)
 
-DEVELOPMENT = {
+TASKS = {
     "digits": Task(data.digits),
     "noisy-digits": Task(partial(data.digits, flipped=0.2), cosine=True),
     "diabetes": Task(data.diabetes, _narrow, batch_size=32),
@@ -68,8 +68,6 @@ DEVELOPMENT = {
     "noisy-validation": Task(partial(data.sines, val_noise=0.5), _smooth, overfits=False),
     "tiny-validation": Task(partial(data.sines, val=16), _narrow, overfits=False),
     "short-run": Task(partial(_small_fashion, train=10_000), steps=100, overfits=False, checks=10),
-}
-SET_ASIDE = {
     "ames": Task(_table("modeldata/ames", "Sale_Price", train=400)),
     "churn": Task(_table("modeldata/mlc_churn", "churn", train=500, val=300), cosine=True),
     "credit": Task(_table("modeldata/credit_data", "Status", train=400, val=300), _narrow, batch_size=32),
@@ -83,5 +81,5 @@ SET_ASIDE = {
     "diamonds": Task(_table("ggplot2/diamonds", "price", train=45_000, val=2000), _narrow, overfits=False),
     "ample-classes": Task(partial(data.logistic, train=100_000, features=20), _narrow, overfits=False),
 }
-TASKS = DEVELOPMENT | SET_ASIDE
+MADE_UP = ("friedman", "waves", "small-shifted", "sparse-linear")  # of those that overfit
 QUICK = ("digits", "diabetes", "cells", "friedman", "shifted")

@@ -1,10 +1,7 @@
 data: fashion-mnist
 model: cnn
-tune: true
-tune_seeds: [100]
 arms:
   none: {}
-  l2: {penalty: L2}
-  operator: {penalty: SpectralNorm}
-  reshape:
-    penalty: {class_path: SpectralNorm, init_args: {conv: reshape}}
+  l2: {penalty: {class_path: L2, init_args: {strength: 5.7e-3}}}
+  operator: {penalty: {class_path: SpectralNorm, init_args: {strength: 1.8e-2}}}
+  reshape: {penalty: {class_path: SpectralNorm, init_args: {strength: 5.7e-2, conv: reshape}}}

@@ -1,12 +1,10 @@
 data: fashion-mnist
 model: mlp
-tune: true
-tune_seeds: [100]
 arms:
   none: {}
-  l2: {penalty: L2}
+  l2: {penalty: {class_path: L2, init_args: {strength: 5.7e-3}}}
   l1:
-    penalty: L1
+    penalty: {class_path: L1, init_args: {strength: 5.6e-4}}
     mode: proximal
     schedule: {class_path: Linear, init_args: {start: 0, end: 1, steps: 100}}
-  spectral: {penalty: SpectralNorm}
+  spectral: {penalty: {class_path: SpectralNorm, init_args: {strength: 5.7e-2}}}

@@ -1,5 +1,5 @@
-# The digits with a fifth of the training labels flipped, where early stopping wins. Its strengths come from
-# `--tune` on it. The studies use it, and so does `torchreg compare --config` with this file.
+# The digits with a fifth of the training labels flipped, where early stopping wins. Its strengths have the
+# lowest validation loss at the last epoch. The studies use it, and so does `torchreg compare --config` with this file.
 label_noise: 0.2
 epochs: 100
 batch_size: 64
@@ -24,4 +24,4 @@ arms:
     penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-2}}
   lipschitz:
     penalty: {class_path: Lipschitz, init_args: {strength: 1.0, target: 9.5}}
-  auto: {penalty: auto}  # Regularize(), which chooses
+  auto: {penalty: auto}  # Regularize(keep_best=True), which chooses

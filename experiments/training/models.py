@@ -84,21 +84,13 @@ def code_digest(problem: BaseProblem, model: nn.Module, is_named: bool) -> str:
     """Of the user's own files and first weights. An object from Python cannot be known to be the same."""
     if problem.factory is None:
         return "" if is_named else uuid.uuid4().hex
-    total, own = (
-        hashlib.sha256(),
-        Path(getattr(inspect.getmodule(problem.factory), "__file__", None) or ".").resolve(),
-    )
-    files = {
-        Path(name).resolve()
-        for m in list(sys.modules.values())
-        if isinstance(name := vars(m).get("__file__") if m else None, str) and "-packages" not in name
-    }
-    for file in sorted(
-        f
-        for f in files | {own}
-        if f.is_file() and (f.is_relative_to(own.parent) or f.is_relative_to(Path.cwd()))
-    ):
-        total.update(file.read_bytes())
+    total = hashlib.sha256()
+    own = Path(getattr(inspect.getmodule(problem.factory), "__file__", None) or ".").resolve()
+    names = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
+    files = {Path(name).resolve() for name in names if isinstance(name, str) and "-packages" not in name}
+    for file in sorted(files | {own}):
+        if file.is_file() and (file.is_relative_to(own.parent) or file.is_relative_to(Path.cwd())):
+            total.update(file.read_bytes())
     feed(total.update, {name: p for name, p in model.state_dict().items() if not nn.parameter.is_lazy(p)})
     return total.hexdigest() if is_named else uuid.uuid4().hex
 

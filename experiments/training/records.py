@@ -77,14 +77,11 @@ class Recorder(Callback):
     def _penalty_metrics(self) -> dict[str, float]:
         if self._callback is None or not self._callback.handles:
             return {}
-        prefix, found = (
-            "constraint" if isinstance(self._callback, Constrain) else "penalty",
-            self._callback.handles[0].metrics(),
-        )
+        prefix = "constraint" if isinstance(self._callback, Constrain) else "penalty"
+        found = self._callback.handles[0].metrics()
         if getattr(self._callback, "mode", "") == "decoupled" or self._callback.penalty is None:
-            found = {
-                key: value for key, value in found.items() if not key.endswith("/value")
-            }  # no part of the loss
+            # Nothing is added to the loss.
+            found = {key: value for key, value in found.items() if not key.endswith("/value")}
         found["weight_norm"] = torchreg.L2()([p.detach() for p in self.model.parameters()]).sqrt().item()
         return {f"{prefix}/{key}": value for key, value in found.items()}
 

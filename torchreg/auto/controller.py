@@ -164,10 +164,8 @@ class Auto(Controller, StrengthPolicy):
             loss, gradients = self._held_out.evaluator.gradient(
                 self._batch.copy, weights, progress.loss_scale
             )
-            by_weight, scales = (
-                dict(zip(weights, gradients, strict=True)),
-                (progress.loss_scale, scaling.gradient_scale),
-            )
+            by_weight = dict(zip(weights, gradients, strict=True))
+            scales = progress.loss_scale, scaling.gradient_scale
             self._probe = Probe(self.run, loss.to(weights[0].device), by_weight, scales)
         return self._probe.before_update
 
@@ -208,12 +206,7 @@ class Auto(Controller, StrengthPolicy):
         progress = self._progress
         progress.failures, progress.history = 0, overfitting.worth_keeping([*progress.history, sample])
         progress.terms = {name: progress.terms.get(name, Search()) for name in self.run.mode.plan.names}
-        if (
-            progress.overfit_at is None
-            and self._can_overfit()
-            and overfitting.overfits(progress.history, progress.checks, examples, self._is_linear())
-            and (not progress.is_shifted or overfitting.lasts(progress.history, progress.checks))
-        ):
+        if progress.overfit_at is None and self._overfits(examples):
             progress.overfit_at = sample.step
         underfits = progress.overfit_at is not None and overfitting.underfits(progress.history)
         for search, reading in zip(progress.terms.values(), readings, strict=True):
@@ -223,14 +216,15 @@ class Auto(Controller, StrengthPolicy):
         if self._held_out.input_width > _MANY_INPUTS:  # such as pixels, where a harder pull costs accuracy
             share_the_ceiling(progress.terms.values())
 
-    def _can_overfit(self) -> bool:
-        """On full batches the training gradient vanishes, however ample the data is."""
+    def _overfits(self, examples: float) -> bool:
+        history, checks, held_out = self._progress.history, self._progress.checks, self._held_out
         weights = sum(p.numel() for p in self.run.mode.plan.parameters if p.requires_grad)
-        return _AMPLE * weights > (self._held_out.first_batch.examples or 0)
-
-    def _is_linear(self) -> bool:
-        layers = self._held_out.evaluator.called or ()
-        return sum(any(p.ndim > 1 for p in layer.parameters(False)) for layer in layers) == 1
+        if (held_out.first_batch.examples or 0) >= _AMPLE * weights:
+            return False  # on full batches the training gradient vanishes, however ample the data is
+        layers = [m for m in held_out.evaluator.called or () if any(p.ndim > 1 for p in m.parameters(False))]
+        if not overfitting.overfits(history, checks, examples, is_linear=len(layers) == 1):
+            return False
+        return not self._progress.is_shifted or overfitting.lasts(history, checks)
 
     def _most(self) -> float:
         """A decay that comes only every few steps must take no more than a small part of a weight."""
@@ -267,8 +261,8 @@ class Auto(Controller, StrengthPolicy):
         if progress.failures and (progress.failures >= _PATIENCE or not progress.history):
             return [self._failure(), *self._held_out.remarks()]
         verdict = overfitting.verdict(progress.history, progress.checks, progress.overfit_at)
-        shift = "The validation inputs differ from those of the first training batch, so it waited longer."
-        return [verdict, *[shift] * progress.is_shifted, *self._held_out.remarks()]
+        shift = "The validation inputs differ from training's, so the penalty needed clearer overfitting."
+        return [verdict, *([shift] if progress.is_shifted else []), *self._held_out.remarks()]
 
     def handle_state(self) -> State:
         return {"factor": 1.0, "controller": self.state_dict()}

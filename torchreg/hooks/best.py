@@ -176,19 +176,17 @@ class BestWeights:
             self.check(is_last=True)
 
     def report(self) -> list[str]:
-        if self.kept is None or self._last is None:
-            return ["keep_best has kept no weights: no check was finite and met the target."] * bool(
-                self._last
-            )
+        if self._last is None:
+            return []
+        if self.kept is None:
+            return ["keep_best has kept no weights: no check was finite and met the target."]
         kind = "running average of the weights at" if self.kept.is_average else "weights of"
+        then = (
+            "The model has them now." if self._is_loaded else "Call load_best() to put them into the model."
+        )
         return [
             f"keep_best kept the {kind} step {self.kept.step:,}: validation loss {self.kept.loss:.4g}, "
-            f"against {self._last[1]:.4g} at step {self._last[0]:,}. "
-            + (
-                "The model has them now."
-                if self._is_loaded
-                else "Call load_best() to put them into the model."
-            )
+            f"against {self._last[1]:.4g} at step {self._last[0]:,}. {then}"
         ]
 
     def state_dict(self) -> State:

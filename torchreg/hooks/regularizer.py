@@ -117,15 +117,12 @@ class Regularizer(Hook):
         self.mode = (Cautious if cautious else MODES[mode])(
             self.optimizer, precondition, Replicas(self.model)
         )
-        self.run, self._collapse = (
-            Run(self, self.mode),
-            CollapseMonitor(self.model, self.policy.collapse_advice),
-        )
+        self.run = Run(self, self.mode)
+        self._collapse = CollapseMonitor(self.model, self.policy.collapse_advice)
         self.extra_state: State = {}
         self.best: BestWeights | None = None
-        self._added_to: tuple[int, int] | None = (
-            None  # a gradient that has the penalty's in it, and its version
-        )
+        # A gradient that has the penalty's in it, and its version.
+        self._added_to: tuple[int, int] | None = None
         self._adopt(Plan(penalty, self.model, self.optimizer, compile))
         penalty._check(self.model)
         self.policy.bind(self.run)

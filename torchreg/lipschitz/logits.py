@@ -8,17 +8,8 @@ _DENSE = ("linear", "addmm", "matmul", "mm")
 _AFFINE = RESHAPES | {"dropout", "batch_norm", "add", "sub", "mul", "div", "to"}
 _PROBABILITIES = ("sigmoid", "hardsigmoid")
 # After these, the sign of a logit still tells its class.
-_KEEPS_THE_SIGN = _AFFINE | {
-    "neg",
-    "mean",
-    "sum",
-    "slice",
-    "select",
-    "permute",
-    "transpose",
-    "type_as",
-    "rsub",
-}
+_KEEPS_THE_SIGN = _AFFINE | {"neg", "mean", "sum", "rsub"}
+_KEEPS_THE_SIGN |= {"slice", "select", "permute", "transpose", "type_as"}
 _KEEPS_THE_SIGN |= {f"{kind}_pool{n}d" for kind in ("avg", "max", "adaptive_avg") for n in (1, 2, 3)}
 
 
