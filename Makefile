@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: compare test lint docs pictures bench suite
+.PHONY: compare test test-slow lint docs pictures bench suite
 
 compare: .venv/installed
 	$(BIN)/torchreg compare $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: .venv/installed
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

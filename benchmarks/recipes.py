@@ -45,7 +45,7 @@ def z_loss(seed: int, is_on: bool) -> Figures:
     _fit(model, train, torchreg.Activity(torchreg.ZLoss(1e-2 * is_on), model, "head", per="token"), 150, 16)
     logits: Tensor = model(test[0])
     return {
-        "mean |ln Z|": logits.logsumexp(1).abs().mean().item(),
+        "size of logsumexp": logits.logsumexp(1).abs().mean().item(),
         "test loss": training.loss(model, test).item(),
     }
 

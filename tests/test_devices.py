@@ -41,6 +41,7 @@ def cnn(device):
 
 
 @pytest.mark.parametrize("name", [name for name in HOOKS if name != "hold-after-landing"])
+@pytest.mark.slow
 def test_hooks(on_both, name):
     def end(device):
         record = in_a_loop(name, device=device)

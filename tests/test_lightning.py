@@ -131,6 +131,7 @@ def test_logs_each_term_apart_from_the_loss_and_only_on_logging_steps(tmp_path):
     assert len(calls) == 2 * 3  # two logging steps, three layers
 
 
+@pytest.mark.slow
 def test_200_steps_equal_100_and_100_bit_for_bit_whatever_is_logged(tmp_path, device):
     def start(**options):
         ramp = Regularize(L1(1e-3) + SpectralNorm(0.01), mode="proximal", schedule=Linear(0, 1, steps=150))

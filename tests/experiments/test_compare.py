@@ -29,6 +29,7 @@ def spectral_ratios(monkeypatch):
     return ratios
 
 
+@pytest.mark.slow
 def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys, spectral_ratios):
     results = compare("--epochs", "100")
     plain, *others = results["runs"]
@@ -142,6 +143,7 @@ def test_a_diverging_arm_is_reported_and_the_rest_go_on(compare, capsys):
     assert "wild diverged on seeds [0]" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_precision_is_a_flag(compare, device):
     arms = "--only=[l1,spectral,lipschitz]"
     plain = [run["test_loss"] for run in compare(arms)["runs"]]

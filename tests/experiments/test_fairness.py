@@ -24,7 +24,9 @@ from torchreg_experiments.training.arms import Arm
 
 def test_a_network_that_loses_to_the_constant_is_not_recommended(compare, capsys):
     Path("table.csv").write_text(clean(), encoding="utf-8")
-    compare("--data=table.csv", "--target=price", "--only=[none]", "--lr=1", "--epochs=1", "--batch-size=99")
+    compare(
+        "--data=table.csv", "--target=price", "--only=[none]", "--lr=0.3", "--epochs=1", "--batch-size=42"
+    )
     printed = capsys.readouterr().out
     assert "No network is recommended" in printed and "torchreg predict" not in printed
 

@@ -70,6 +70,7 @@ def test_the_default_arms_find_their_own_strength_on_dict_batches(compare, capsy
     assert all(("auto" in run) == (run["arm"] != "none") for run in results["runs"])
 
 
+@pytest.mark.slow
 def test_auto_on_the_digits(compare, capsys):
     none, l2 = compare("--only=[none,l2]", "--epochs=100", "--label-noise=0.2", "--batch-size=64")["runs"]
     assert l2["test_loss"] < 0.75 * none["test_loss"]

@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "torchreg_experiments", "compare", "--seeds=[0]"]
 
 
+@pytest.mark.slow
 def test_a_killed_and_continued_comparison_equals_an_unbroken_one(compare, capsys):
     flags = ["--only=[none,l1,spectral]", "--epochs=15"]
     process = get_context("spawn" if HAS_CUDA else "fork").Process(
@@ -57,6 +58,7 @@ def test_two_comparisons_cannot_share_a_folder(compare, capsys):
     assert "Another comparison is running" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_ddp_processes_equal_one(compare):
     flags = ["--model=mine.Net", "--data=mine.Data", "--only=[l1,lipschitz]", "--epochs=3"]
     ddp = ["--trainer.devices=2", "--trainer.strategy=ddp", "--out=ddp"]

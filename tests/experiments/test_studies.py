@@ -44,6 +44,7 @@ def solution(arm, strength, x, y):
     return estimators[arm].fit(x, y).coef_
 
 
+@pytest.mark.slow
 def test_polynomial(monkeypatch):
     monkeypatch.setattr(polynomial, "_STRENGTHS", (1e-3, 1e-2))
     results = study("polynomial")
@@ -59,6 +60,7 @@ def test_polynomial(monkeypatch):
     assert regularized["test_loss"] < plain["test_loss"] / 2
 
 
+@pytest.mark.slow
 def test_logistic(monkeypatch):
     monkeypatch.setattr(logistic, "_STEPS", 3500)
     monkeypatch.setattr(logistic, "_SHOWN", (3, 3500))
@@ -73,6 +75,7 @@ def test_logistic(monkeypatch):
     assert growth == pytest.approx(1 / abs(x).min(), rel=0.05)
 
 
+@pytest.mark.slow
 def test_path(monkeypatch):
     monkeypatch.setattr(path, "_POINTS", 4)
     results, (x, y) = study("path"), diabetes()
@@ -87,6 +90,7 @@ def test_path(monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_prior(monkeypatch):
     monkeypatch.setattr(prior, "_LINEAR_STEPS", 600)
     gaussian, laplace = study("prior")["runs"]
@@ -100,6 +104,7 @@ def test_prior(monkeypatch):
     assert gaussian["network"]["sparsity"] < 0.1 < 0.7 < laplace["network"]["sparsity"]
 
 
+@pytest.mark.slow
 def test_lipschitz(monkeypatch):
     monkeypatch.setattr(
         lab.config, "parse", lambda flags, parse=lab.config.parse: parse([*flags, "--seeds=[0]"])
@@ -141,6 +146,7 @@ def test_the_compact_studys_rivals_get_the_same_size():
     assert [len(axis.collections) for axis in compact.draw(runs).axes] == [4, 4]
 
 
+@pytest.mark.slow
 def test_certified(monkeypatch):
     for name, value in {"_SEEDS": (0,), "_STEPS": 60, "_RADII": (0.0, 0.5)}.items():
         monkeypatch.setattr(certified, name, value)

@@ -131,6 +131,7 @@ def test_a_step_with_many_backward_passes_is_not_reported():
 
 
 @pytest.mark.parametrize("mode", sweep.HOOKS)
+@pytest.mark.slow
 def test_no_optimizer_is_silently_wrong(mode):
     outcomes = {name: sweep.outcome(name, mode) for name in sweep.OPTIMIZERS}
     assert [name for name, found in outcomes.items() if found == "silently wrong"] == []

@@ -63,6 +63,7 @@ def test_one_process(cell, device):
 
 
 @pytest.mark.parametrize("cell", CELLS, ids="-".join)
+@pytest.mark.slow
 def test_two_ranks(cell, ranks):
     for engine in ENGINES:
         assert torch.equal(ranks[0][*cell, engine], ranks[1][*cell, engine])

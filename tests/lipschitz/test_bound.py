@@ -274,6 +274,7 @@ def test_the_lower_bound_of_a_linear_map_is_its_norm(outputs, device):
     assert layer.weight.grad is None
 
 
+@pytest.mark.slow
 def test_torchvision_models():
     model = torchvision.models.mobilenet_v2(width_mult=0.25)
     assert (

@@ -87,6 +87,7 @@ def residual_cnn(width, norm):
     ],
     ids=["mlp", "residual", "batch-norm"],
 )
+@pytest.mark.slow
 def test_training_ends_near_the_target(make, shape, steps, device):
     model = make().to(device)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)

@@ -118,6 +118,7 @@ def test_accumulates_in_float32_or_better(build, dtype, device):
 
 
 @each_penalty
+@pytest.mark.slow
 def test_compiles(build, model):
     torch.compiler.reset()
     penalty = build(model)

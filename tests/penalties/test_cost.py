@@ -24,6 +24,7 @@ from torchreg._core.linalg import power
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_operations_per_step_on_resnet18(penalty, most, monkeypatch):
     monkeypatch.setattr(power, "_ritz_vectors", lambda op, state: state["vectors"])  # only the first step's
     model = torchvision.models.resnet18()

@@ -94,6 +94,7 @@ def test_an_averaged_copy_gets_its_own_true_norm(device):
     assert holder.penalty(model).item() == pytest.approx(true_omega(model))
 
 
+@pytest.mark.slow
 def test_the_estimate_keeps_up_while_training_flattens_the_spectrum(device):
     model, ratios = digits_mlp(device), []
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)

@@ -140,6 +140,7 @@ def test_the_default_selection_compiles_to_one_graph(tuned):
 
 
 @pytest.mark.parametrize("mode", ["gradient", "proximal"])
+@pytest.mark.slow
 def test_compiled_hook_equals_the_eager_one_and_compiles_once(mode, device, request):
     if mode != "proximal":
         request.getfixturevalue("without_code_generation")

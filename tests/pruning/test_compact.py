@@ -88,6 +88,7 @@ def assert_same_outputs(model, smaller, shape):
 
 @pytest.mark.filterwarnings("ignore:compact has kept")
 @pytest.mark.parametrize("name", [*COMPLETE, *OTHERS])
+@pytest.mark.slow
 def test_torchvision_families(name):
     model, shape = build(name)
     if name != "alexnet":  # most of it is one dense layer, which the hook would copy several times

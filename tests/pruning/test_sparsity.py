@@ -88,6 +88,7 @@ def test_auto_steers_it():
     assert handle.metrics()["sparsity"] > 0.2
 
 
+@pytest.mark.slow
 def test_before_batchnorm_group_lasso_warns_and_channel_lasso_works(device):
     layers = nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(576, 10)
     optimizer = optim.Adam((model := nn.Sequential(*layers).to(device)).parameters(), 0.01)
@@ -180,6 +181,7 @@ def test_on_the_way_to_a_target_a_layer_gets_back_what_its_median_channel_lost()
     assert_close(norm.weight.data, expected, atol=1e-12, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_normalised_layer_keeps_its_scale_on_the_way_to_a_high_fraction(monkeypatch):
     """Its scale costs no loss, so a plain rise of λ takes all of its channels to nearly zero."""
 

@@ -1,9 +1,10 @@
 """The loss that trains for `certified_radius`."""
 
+import math
 from collections.abc import Sequence
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from .._core.checks import check_inputs, check_number
 from .._core.linalg.chains import smooth_chain, top_eigenvalue
@@ -73,21 +74,27 @@ class CertifiedLoss(nn.Module):
             )
         loss = _worst_case(logits, self.radius * slopes, labels)
         weights = [p for p in model.parameters() if p.ndim > 1 and p.requires_grad]
-        if len(weights) < 2 or len(logits) < 2 or not (self.training and loss.requires_grad):
+        if len(weights) < 2 or not (self.training and loss.requires_grad):
             return loss
-        return self._warmed_up(loss, logits, slopes, labels, weights)
+        reach = _REACH * _spread(logits.detach(), model) / slopes.mean().item() if slopes.any() else math.inf
+        return self._warmed_up(loss, logits, slopes, labels, weights, reach)
 
     def _warmed_up(
-        self, loss: Tensor, logits: Tensor, slopes: Tensor, labels: Tensor, weights: Sequence[Tensor]
+        self,
+        loss: Tensor,
+        logits: Tensor,
+        slopes: Tensor,
+        labels: Tensor,
+        weights: Sequence[Tensor],
+        reach: float,
     ) -> Tensor:
         """The same value, with another gradient while the logits vary too little for the radius.
 
         Otherwise a network learns only to shrink K, and a deep one only a single direction.
         """
-        reach = _REACH * ((logits - logits.mean(0)).square().mean().sqrt() / slopes.mean()).item()
         if not reach < self.radius:
             return loss
-        if reach < _HOPELESS * self.radius and len(weights) < _DEEP:
+        if 0 < reach < _HOPELESS * self.radius and len(weights) < _DEEP:
             raise ValueError(
                 f"The logits vary so little that a radius of {reach:.1g} is within reach, not "
                 f"{self.radius:g}, so training would end on one class. Lower the radius, or look for a "
@@ -122,6 +129,22 @@ def _concentration(weight: Tensor) -> Tensor:
     matrix = upcast(weight).flatten(1)
     gram = matrix @ matrix.T if len(matrix) <= matrix.shape[1] else matrix.T @ matrix
     return ((gram.norm() + 1e-12) / (gram.trace() + 1e-12)).log()
+
+
+def _spread(logits: Tensor, model: nn.Module) -> float:
+    """Their standard deviation over the batch, which under DDP is that of all ranks."""
+    own = logits.reshape(len(logits), -1)
+    shares = [(len(own), own.mean(0).cpu(), own.var(0, correction=0).cpu())]
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        mine, shares = shares[0], shares * model.process_group.size()
+        distributed.all_gather_object(shares, mine, group=model.process_group)
+    if (total := sum(count for count, _, _ in shares)) < 2:
+        return math.inf
+    middle = sum(count * mean for count, mean, _ in shares) / total
+    squares = add_up(
+        [count * (variance + (mean - middle).square()).mean() for count, mean, variance in shares]
+    )
+    return (squares / total).sqrt().item()
 
 
 def _worst_case(logits: Tensor, shifts: Tensor, labels: Tensor) -> Tensor:

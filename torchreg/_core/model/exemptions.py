@@ -6,15 +6,11 @@ from torch import nn
 
 from .slots import Slot
 
-_METHODS = ("no_weight_decay", "no_weight_decay_keywords")
-
 
 def is_exempt(slot: Slot) -> bool:
     """By timm's methods on any module around it, or by the attributes that Mamba and S4 set."""
     for depth, owner in enumerate(slot.owners):
-        # Not hasattr(owner), which a wrapper answers for the module inside it.
-        is_listing = any(name in vars(owner) or hasattr(type(owner), name) for name in _METHODS)
-        if is_listing and _lists(owner, slot.name.split(".", depth)[-1]):
+        if _lists(owner, slot.name.split(".", depth)[-1]):
             return True
     return any(
         getattr(p, "_no_weight_decay", False) or getattr(p, "_optim", {}).get("weight_decay") == 0
@@ -24,8 +20,9 @@ def is_exempt(slot: Slot) -> bool:
 
 def _lists(owner: nn.Module, name: str) -> bool:
     def listed(method: str) -> list[str]:
-        return list(getattr(owner, method)() or ()) if callable(getattr(type(owner), method, None)) else []
+        # Not getattr(owner), which a wrapper answers for the module inside it.
+        is_own = callable(vars(owner).get(method, getattr(type(owner), method, None)))
+        return list(getattr(owner, method)() or ()) if is_own else []
 
-    return any(fnmatchcase(name, pattern) for pattern in listed("no_weight_decay")) or any(
-        keyword in name for keyword in listed("no_weight_decay_keywords")
-    )
+    patterns, keywords = listed("no_weight_decay"), listed("no_weight_decay_keywords")
+    return any(fnmatchcase(name, each) for each in patterns) or any(each in name for each in keywords)
