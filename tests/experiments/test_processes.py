@@ -53,6 +53,7 @@ def test_a_folder_in_use_is_refused(compare, refusal):
 
 
 def test_two_comparisons_cannot_share_a_folder(compare, capsys):
+    Path("out").mkdir()
     with FileLock("out/.lock"), pytest.raises(SystemExit):
         compare("--only=[none]")
     assert "Another comparison is running" in capsys.readouterr().err

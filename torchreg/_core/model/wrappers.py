@@ -66,7 +66,8 @@ def in_fabric_precision(model: object) -> None:
         def converting(*args: object, **kwargs: object) -> object:
             args, kwargs = precision.convert_input((args, kwargs))
             with precision.forward_context():
-                return precision.convert_output(forward(*args, **kwargs))
+                output = forward(*args, **kwargs)
+            return precision.convert_output(output)  # to the default dtype, which that context changes
 
         vars(unwrap(model))["forward"] = converting
 
