@@ -19,6 +19,7 @@ def screenshot(folder: Path, query: str, picture: Path) -> None:
     board = TensorBoard()
     board.configure(logdir=str(folder), port=0, load_fast="false", reload_task="blocking", reload_interval=0)
     address = board.launch()
+    query = query.replace("?", "?forceSVG=true&")  # a canvas may still be empty when the picture is taken
     with TemporaryDirectory() as profile:
         flags = ["--headless", "--disable-gpu", "--hide-scrollbars", "--window-size=1280,720"]
         flags += ["--virtual-time-budget=20000", f"--user-data-dir={profile}", f"--screenshot={picture}"]

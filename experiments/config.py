@@ -54,12 +54,10 @@ class Settings:
     image_size: int | None = _flag("Resizes images to this side; 32 for a folder.")
     model: str = _flag("mlp, cnn, a torchvision classifier's name, or the import path of an nn.Module.")
     model_args: dict[str, Any] = _flag("Arguments of the model, as in --model-args.width=256.")
-    epochs: int = _flag("Epochs per run; 50, or 100 for digits.")
-    batch_size: int | None = _flag(
-        "Examples per step, over all devices: 64, 32 for digits, or your DataModule's."
-    )
+    epochs: int = _flag("Epochs per run; 50, or 120 for digits.")
+    batch_size: int | None = _flag("Examples per step, over all devices: 64, or your DataModule's.")
     optimizer: Literal["adam", "sgd"] = _flag("Adam, or SGD with momentum 0.9.")
-    lr: float = _flag("The learning rate; 0.002 for torchvision's sets.")
+    lr: float = _flag("The learning rate; 0.01 for digits, and 0.002 for torchvision's sets.")
     lr_decay: Literal["none", "cosine"] = _flag("How it falls; cosine for torchvision's sets.")
     seeds: list[int] = _flag("Each arm runs once per seed, as in --seeds=[0,1,2].")
     arms: dict[str, Any] = _flag(

@@ -50,6 +50,7 @@ def test_an_endless_loader_gives_the_same_examples_each_time():
     ("train", "validation", "verdict"),
     [
         ([1, 0.5, 0.2, 0.1, 0.05], [1, 0.6, 0.5, 0.6, 0.8], "overfits"),
+        ([0.45, 0.1, 0.02, 0.01, 0.01], [0.62, 0.3, 0.27, 0.28, 0.29], "overfits"),
         ([1, 0.9, 0.8, 0.7, 0.6], [1, 0.9, 0.8, 0.7, 0.62], "underfits: both losses are close and still"),
         ([1, 0.6, 0.5, 0.5, 0.5], [1, 0.6, 0.5, 0.5, 0.51], "a penalty will not help"),
         ([1, 0.6, 0.5, 0.4, 0.4], [2, 1.6, 1.5, 1.4, 1.4], "different from the start"),

@@ -191,7 +191,9 @@ def _advice(first: Point, earlier: Point, best: Point, last: Point) -> str:
     has_risen = last.validation - best.validation > _CLEAR * abs(best.validation)
     if has_risen and last.train - best.train > (last.validation - best.validation) / 2:
         return "Both losses have risen. Lower the learning rate or the penalty."
-    if is_wide(last) and (last.gap < 0 or (is_wide(first) and first.gap > last.gap / 2)):
+    # The first point may come after an epoch, in which a quick learner has opened much of its gap.
+    share = 0.9 if 0 <= last.train < last.validation / 10 else 0.5
+    if is_wide(last) and (last.gap < 0 or (is_wide(first) and first.gap > share * last.gap)):
         return (
             "The validation data was different from the start, which no penalty cures. Compare the two "
             "splits' sources, labels and preprocessing."

@@ -15,7 +15,7 @@ auto: false
 tune_seeds: [100, 101]
 trainer: {}
 
-# The strengths and the target come from `torchreg compare --tune` on digits.
+# The strengths and the target come from `torchreg compare --tune --lr 0.003 --batch-size 32 --epochs 100`.
 arms:
   none: {}
   weight-decay:  # with Adam, this is AdamW at twice the strength

@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import urlencode
 
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
@@ -38,9 +38,9 @@ def link(arms: list[str], port: int = 6006) -> str:
     """It pins the loss, and shows only these arms until the filter of runs is cleared."""
     runs = f"^({'|'.join(map(re.escape, arms))}).(train|val|test)$"
     pinned = json.dumps([{"plugin": "scalars", "tag": "loss"}], separators=(",", ":"))
-    return (
-        f"http://localhost:{port}/?runFilter={quote(runs)}&pinnedCards={quote(pinned)}&smoothing=0#timeseries"
-    )
+    # Of all runs, two of these six would get the same colour.
+    query = {"runFilter": runs, "runColorGroup": f"regex:{runs}", "pinnedCards": pinned, "smoothing": 0}
+    return f"http://localhost:{port}/?{urlencode(query)}#timeseries"
 
 
 def how_to_open(folder: Path, arms: list[str]) -> list[str]:

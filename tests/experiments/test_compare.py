@@ -31,7 +31,7 @@ def spectral_ratios(monkeypatch):
 
 @pytest.mark.slow
 def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys, spectral_ratios):
-    results = compare("--epochs", "100")
+    results = compare("--epochs", "120")
     plain, *others = results["runs"]
     assert [run["arm"] for run in others] == [
         "weight-decay",
@@ -43,7 +43,9 @@ def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys, spectr
         "auto",
     ]
     assert plain["train_loss"] < 0.05
-    assert plain["test_loss"] >= 1.25 * min(plain["history"]["loss/test"])
+    unpenalised = compare("--epochs=120", "--only=[none]", "--seeds=[0,1,2]", out="plain")["runs"]
+    curves = torch.tensor([run["history"]["loss/test"] for run in unpenalised])
+    assert curves[:, -1].mean() >= 1.25 * curves.amin(1).mean()
     assert all(run["test_loss"] < plain["test_loss"] for run in others)
     assert min(run["test_loss"] for run in others) <= 0.97 * plain["best"]["test_loss"]
     assert others[-1]["test_loss"] <= plain["best"]["test_loss"]
@@ -55,7 +57,7 @@ def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys, spectr
     assert "tensorboard --logdir out" in printed.out
     assert "(constant)" in printed.out and "torchreg.lightning.Regularize(keep_best=True)" in printed.out
     assert printed.err == ""
-    assert len(spectral_ratios) == 1000 * 3
+    assert len(spectral_ratios) == 600 * 3
     assert 0.975 <= min(spectral_ratios) <= max(spectral_ratios) <= 1 + 1e-5
     assert all(statistics.median(spectral_ratios[layer::3]) >= 0.99 for layer in range(3))
 

@@ -72,7 +72,7 @@ def test_the_default_arms_find_their_own_strength_on_dict_batches(compare, capsy
 
 @pytest.mark.slow
 def test_auto_on_the_digits(compare, capsys):
-    none, l2 = compare("--only=[none,l2]", "--epochs=100", "--label-noise=0.2", "--batch-size=64")["runs"]
+    none, l2 = compare("--only=[none,l2]", "--epochs=100", "--label-noise=0.2", "--lr=0.003")["runs"]
     assert l2["test_loss"] < 0.75 * none["test_loss"]
     assert l2["auto"]["strengths"]["L2"][-1] == pytest.approx(l2["strength"], rel=0.5)
     assert Path("out/strengths.png").read_bytes().startswith(b"\x89PNG")
