@@ -1,5 +1,8 @@
 """Penalties on activations and logits, beside the hand-written terms."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -28,7 +31,12 @@ def _autoencoder(device: torch.device) -> None:
 
     ratio = ratios({"ours": ours}, by_hand, lambda: None, device, 5)[0]["ours"]
     inputs = inputs[:4]
-    peaks = [extra_bytes(lambda n=n: [ours() for _ in range(n)], device) / 1e6 for n in (10, 1000)]  # type: ignore[misc]
+
+    def steps(count: int) -> None:
+        for _ in range(count):
+            ours()
+
+    peaks = [extra_bytes(partial(steps, count), device) / 1e6 for count in (10, 1000)]
     print(f"\nA step with Activity(L1) takes {ratio:.2f} times one with the hand-written term.")
     print(f"On 4 examples it peaks at {peaks[0]:.2f} MB over 10 steps, and at {peaks[1]:.2f} MB over 1,000.")
 
@@ -44,9 +52,10 @@ def _z_loss(device: torch.device) -> None:
     def by_hand() -> Tensor:
         return _STRENGTH * logits.logsumexp(-1).square().mean()
 
-    peaks = [
-        extra_bytes(lambda way=way: torch.autograd.grad(way(), logits), device) for way in (ours, by_hand)
-    ]  # type: ignore[misc]
+    def with_gradient(way: Callable[[], Tensor]) -> None:
+        torch.autograd.grad(way(), logits)
+
+    peaks = [extra_bytes(partial(with_gradient, way), device) for way in (ours, by_hand)]
     print(f"ZLoss on {_LOGITS} peaks at {peaks[0] / 1e6:,.0f} MB, and by hand at {peaks[1] / 1e6:,.0f} MB.")
 
 
