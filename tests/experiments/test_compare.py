@@ -30,7 +30,7 @@ def spectral_ratios(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys, spectral_ratios):
+def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys):
     results = compare("--epochs", "120")
     plain, *others = results["runs"]
     assert [run["arm"] for run in others] == [
@@ -57,7 +57,13 @@ def test_the_default_overfits_and_every_penalty_cures_it(compare, capsys, spectr
     assert "tensorboard --logdir out" in printed.out
     assert "(constant)" in printed.out and "torchreg.lightning.Regularize(keep_best=True)" in printed.out
     assert printed.err == ""
-    assert len(spectral_ratios) == (600 + 120) * 3  # in each step, and for the pull in each epoch
+
+
+@pytest.mark.slow
+def test_the_spectral_estimates_keep_up(compare, spectral_ratios):
+    flipped = Path(__file__).parents[2] / "experiments/presets/flipped.yaml"
+    compare(f"--config={flipped}", "--only=[spectral]", "--epochs=100")
+    assert len(spectral_ratios) == (500 + 100) * 3  # in each step, and for the pull in each epoch
     assert 0.975 <= min(spectral_ratios) <= max(spectral_ratios) <= 1 + 1e-5
     assert all(statistics.median(spectral_ratios[layer::3]) >= 0.99 for layer in range(3))
 

@@ -50,6 +50,8 @@ class MCP(WeightPenalty):
         return weight.sgn() * torch.where(convex, firm.minimum(magnitude), hard)
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
+        if torch.compiler.is_compiling():  # a term of the loss needs no prox
+            return plain
         # MCP's prox pushes large weights outwards at once, while momentum answers late: they oscillate.
         kink, rest = L1()._term(use), _Concave(self.threshold)._term(use)
         assert plain.prox and kink.prox and rest.add_gradient
