@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 
 from .batches import Batch, examples_in, take
 from .evaluation import Evaluator
-from .first_batch import FirstBatch, are_shifted, sample_of
+from .shift import FirstBatch, are_shifted, sample_of
 from .tensors import is_sharded
 
 _LARGE = 1_000_000  # parameters; such a model's checks are smaller and rarer, since its steps are dear
