@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, Protocol
 
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._core.checks import State, check_count
 from ._core.evaluation import Loss
+from ._core.model.wrappers import unwrap
 from ._core.stored import Unpickled
 from .auto import regularize as chosen
-from .auto.controller import held_out_for
 from .auto.default_penalties import TrainerHints
 from .curves import Curves
 from .hooks import constraint, regularizer
@@ -22,6 +22,8 @@ from .hooks.controller import Schedule
 from .hooks.handle import Handle
 from .hooks.hook import Hook, NoWeights, StillFrozen
 from .hooks.regularizer import Regularizer
+from .hooks.replicas import Replicas
+from .hooks.validation import Validation
 from .penalties.base import Penalty
 from .schedules import Auto, Controller
 
@@ -205,10 +207,10 @@ class Regularizing(Core):
         options = self.mode, schedule, self.precondition, self.compile, self.cautious
         hook = Regularizer(penalty, host.model, optimizer, *options)
         if keeps and isinstance(schedule, Auto):
-            hook.keep_best(lambda: schedule._held_out)
+            hook.keep_best(lambda: schedule.held_out)
         elif keeps:
             hook.keep_best(
-                lambda: held_out_for(host.model, host.validation(), host.loss(None, False), "keep_best")
+                lambda: Validation(host.model, host.validation(), host.loss(None, False), "keep_best")
             )
         return Handle(hook)
 
@@ -264,11 +266,12 @@ class Drawing:
             host.loss(self.loss, needs_gradient=False),
             folder if self.log_dir == "auto" else self.log_dir,
             train=host.training(),
-            validation=self._best.validation if self._best else host.validation(),  # type: ignore[arg-type]
+            validation=self._best.validation if self._best else host.validation(),
             test=self.test,
         )
+        ranks = Replicas(unwrap(host.model)).group_or_world  # a trainer calls us on all of them
         for split in self._curves._splits.values():
-            split.ranks = split.ranks or (distributed.group.WORLD if distributed.is_available() else None)
+            split.ranks = ranks
         if self._saved is not None:
             self._curves.load_state_dict(self._saved)
 

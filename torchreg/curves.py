@@ -6,6 +6,7 @@ import shlex
 import tempfile
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from ._core.checks import State, StoredState, check_count, check_state
 from ._core.evaluation import Evaluator, Loss
 from ._core.held_out import HeldOut
 from ._core.stored import CURVES_FORMAT
+from ._core.tensors import is_sharded
 
 _CLEAR, _WIDE = 0.05, 0.15  # shares of the validation loss: a rise or a fall, and a gap
 
@@ -76,20 +78,14 @@ class Curves:
             raise TypeError(f"Curves runs the model, so pass the nn.Module, not a {type(model).__name__}.")
         evaluator = Evaluator(model, loss, "Curves")
         data = {"train": train, "validation": validation} | ({} if test is None else {"test": test})
+        ranks = partial(_ranks, model)
         self._splits = {
-            name: each if isinstance(each, HeldOut) else HeldOut(name, each, evaluator)
+            name: each if isinstance(each, HeldOut) else HeldOut(name, each, evaluator, ranks)
             for name, each in data.items()
         }
-        batch_size = self._splits["train"].batches[0].examples
-        ddp = next((m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)), None)
         for split in self._splits.values():
-            split.ranks = (
-                split.ranks
-                or (ddp and ddp.process_group)
-                or (distributed.group.WORLD if split.is_sharded else None)
-            )
             if split.evaluator is evaluator:
-                split.resume(batch_size)
+                split.batch_size = self._splits["train"].batches[0].examples
         self._points: list[Point] = []
         self._writers: dict[str, Any] = {}
         is_first_rank = not (
@@ -155,6 +151,14 @@ class Curves:
         """Continues from a `state_dict()`, so that the report covers the whole run."""
         check_state("Curves", state, CURVES_FORMAT, ("points",))
         self._points = [Point(**point) for point in state["points"]]
+
+
+def _ranks(model: nn.Module) -> "distributed.ProcessGroup | None":
+    """Only a model that is distributed in the form that it was given promises a call on every rank."""
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return module.process_group
+    return distributed.group.WORLD if any(map(is_sharded, model.parameters())) else None
 
 
 def _writable(folder: Path) -> Path:

@@ -16,12 +16,16 @@ from .tensors import is_sharded
 Loss = Callable[[Any, Any], Any]
 
 
+def check_loss(loss: object) -> None:
+    if not callable(loss):
+        raise TypeError(f"loss is a {type(loss).__name__}. Pass a function of (model, batch).")
+
+
 class Evaluator:
     """Probes, checks, curves and `fisher` all run the model through this, in eval mode and uncompiled."""
 
     def __init__(self, model: Model, loss: Loss, user: str) -> None:
-        if not callable(loss):
-            raise TypeError(f"loss is a {type(loss).__name__}. Pass a function of (model, batch).")
+        check_loss(loss)
         self.model = as_it_runs(model) if isinstance(model, nn.Module) else as_model(model)
         self._given, self._loss, self._name = model, loss, f"{user}'s loss(model, batch)"
         self.called: list[nn.Module] | None = None  # in the first run, and in that order
@@ -29,6 +33,10 @@ class Evaluator:
 
     def parameters(self) -> list[Tensor]:
         return list(self.model.parameters() if isinstance(self.model, nn.Module) else self.model)
+
+    def weight_layers(self) -> list[nn.Module]:
+        """Those that ran and have a weight matrix, in that order."""
+        return [layer for layer in self.called or () if any(p.ndim > 1 for p in layer.parameters(False))]
 
     def _modules(self) -> list[nn.Module]:
         return list(self.model.modules()) if isinstance(self.model, nn.Module) else []

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -10,9 +9,7 @@ from typing import Self
 
 from .._core.batches import check_batches
 from .._core.checks import State, StoredState, check_count, check_state
-from .._core.evaluation import Evaluator, Loss
-from .._core.held_out import HeldOut
-from .._core.model.wrappers import Model
+from .._core.evaluation import Loss, check_loss
 from .._core.optimizers.dispatch import Phase, Scaling
 from .._core.optimizers.families import decay_rate
 from .._core.stored import AUTO_FORMAT, upgraded_auto
@@ -20,6 +17,7 @@ from .._core.tensors import outside_autograd
 from ..hooks.controller import Context, Controller
 from ..hooks.run import Run
 from ..hooks.strength import StrengthPolicy
+from ..hooks.validation import Validation
 from . import overfitting
 from .overfitting import Check, Sample
 from .probe import Probe
@@ -47,12 +45,6 @@ class _Progress:
     failures: int = 0
     is_training_at_fault: bool = False  # for the last failure
     loss_scale: float = 1024.0  # keeps small gradients from vanishing in float16, and rounds nothing
-
-
-def held_out_for(model: Model, validation: Iterable[object], loss: Loss, user: str = "Auto") -> HeldOut:
-    held_out = HeldOut("validation", validation, Evaluator(model, loss, user))
-    held_out.follow_training()
-    return held_out
 
 
 class Auto(Controller, StrengthPolicy):
@@ -96,8 +88,8 @@ class Auto(Controller, StrengthPolicy):
     ) -> None:
         if validation is not None:
             check_batches("validation", validation)
-        if not (loss is None or callable(loss)):
-            raise TypeError(f"loss is a {type(loss).__name__}. Pass a function of (model, batch).")
+        if loss is not None:
+            check_loss(loss)
         self.validation, self.loss, self.every = validation, loss, check_count("every", every)
 
     def start(self, context: Context) -> float:
@@ -106,11 +98,6 @@ class Auto(Controller, StrengthPolicy):
         )
 
     update = start
-
-    def _reading(self, held_out: HeldOut) -> Self:
-        """A copy that will use examples which have been read already."""
-        vars(fresh := copy.copy(self))["_prepared"] = held_out
-        return fresh
 
     def _policy(self) -> StrengthPolicy:
         return self
@@ -127,19 +114,16 @@ class Auto(Controller, StrengthPolicy):
             )
         self.run, self._progress = run, _Progress()
         self._probe: Probe | None = None
-        self._next_check = -1
-        self._held_out: HeldOut = vars(self).pop("_prepared", None) or held_out_for(
-            run.hook.given_model, self.validation, self.loss
-        )
+        if isinstance(self.validation, Validation):  # `regularize` has read it, to choose the terms
+            self.held_out = self.validation
+        else:
+            self.held_out = Validation(run.hook.given_model, self.validation, self.loss)
         if weights := run.penalised():  # a loss with no gradient fails now
-            try:
-                self._held_out.evaluator.gradient(self._held_out.batches[0].cut(_FULL_BATCH)[0].copy, weights)
-            except BaseException:
-                self.finish()
-                raise
+            self.held_out.evaluator.gradient(self.held_out.batches[0].cut(_FULL_BATCH)[0].copy, weights)
+        self.held_out.watch_training()
 
     def finish(self) -> None:
-        self._held_out.first_batch.remove()
+        self.held_out.stop_watching()
 
     def strengths(self) -> list[float]:
         terms, pairs = self._progress.terms, zip(self.run.mode.plan.names, self.run.given, strict=True)
@@ -149,21 +133,20 @@ class Auto(Controller, StrengthPolicy):
         return sum(self.strengths()) / (sum(self.run.given) or 1)
 
     def is_idle(self, step: int) -> bool:
-        if step >= self._progress.next_probe or step + 1 >= self._next_check:
+        if step >= self._progress.next_probe:
             return False
-        return bool(step % self.run.mode.period) or self._progress.overfit_at is None
+        if self._progress.overfit_at is None:
+            return step + 1 < self.held_out.due
+        return bool(step % self.run.mode.period)
 
     def before_step(self, scaling: Scaling) -> Phase | None:
         self._probe, progress = None, self._progress
         if self.run.hook.step < progress.next_probe or not (weights := self.run.penalised()):
             return None
-        self._held_out.first_batch.remove()
-        parts = self._held_out.parts()
-        self._batch = parts[progress.position % len(parts)]
+        self.held_out.stop_watching()
+        self._batch = self.held_out.probe_batch(progress.position)
         with outside_autograd():
-            loss, gradients = self._held_out.evaluator.gradient(
-                self._batch.copy, weights, progress.loss_scale
-            )
+            loss, gradients = self.held_out.evaluator.gradient(self._batch.copy, weights, progress.loss_scale)
             by_weight = dict(zip(weights, gradients, strict=True))
             scales = progress.loss_scale, scaling.gradient_scale
             self._probe = Probe(self.run, loss.to(weights[0].device), by_weight, scales)
@@ -171,22 +154,16 @@ class Auto(Controller, StrengthPolicy):
 
     def after_step(self, scaling: Scaling) -> None:
         probe, self._probe, step = self._probe, None, self.run.hook.step
-        if (probe is None and step < self._next_check) or not (scaling.taken and self.run.strength):
+        if not (scaling.taken and self.run.strength):
             return
-        if self._next_check < 0:
-            self._held_out.ranks = self.run.mode.replicas.group_or_world()
-            self._next_check = self._held_out.next_check(step - 1)
-        if self._progress.overfit_at is not None:
-            self._next_check = sys.maxsize  # the checks only tell when to start
-        if step >= self._next_check:
+        if self._progress.overfit_at is None and self.held_out.is_due(step):  # checks only tell when to start
             with outside_autograd(), self.run.mode.replicas.with_equal_buffers():
-                self._progress.checks.append(Check(step, self._held_out.check(step)["loss"]))
-            self._next_check = self._held_out.next_check(step)
+                self._progress.checks.append(Check(step, self.held_out.check(step)["loss"]))
         if probe is not None:
             self._finish_probe(probe)
 
     def _finish_probe(self, probe: Probe) -> None:
-        progress, held_out = self._progress, self._held_out
+        progress, held_out = self._progress, self.held_out
         counts = [held_out.examples(), self._batch.examples] if self._batch.is_counted else [math.inf] * 2
         with outside_autograd():
             is_shifted = progress.is_shifted if progress.position else held_out.is_shifted()
@@ -213,16 +190,16 @@ class Auto(Controller, StrengthPolicy):
             search.observe(reading)
             if progress.overfit_at is not None:
                 search.move(reading, underfits, self._most(), len(readings))
-        if self._held_out.input_width > _MANY_INPUTS:  # such as pixels, where a harder pull costs accuracy
+        if self.held_out.input_width > _MANY_INPUTS:  # such as pixels, where a harder pull costs accuracy
             share_the_ceiling(progress.terms.values())
 
     def _overfits(self, examples: float) -> bool:
-        history, checks, held_out = self._progress.history, self._progress.checks, self._held_out
+        history, checks, held_out = self._progress.history, self._progress.checks, self.held_out
         weights = sum(p.numel() for p in self.run.mode.plan.parameters if p.requires_grad)
-        if (held_out.first_batch.examples or 0) >= _AMPLE * weights:
+        if (held_out.batch_size or 0) >= _AMPLE * weights:
             return False  # on full batches the training gradient vanishes, however ample the data is
-        layers = [m for m in held_out.evaluator.called or () if any(p.ndim > 1 for p in m.parameters(False))]
-        if not overfitting.overfits(history, checks, examples, is_linear=len(layers) == 1):
+        is_linear = len(held_out.evaluator.weight_layers()) == 1
+        if not overfitting.overfits(history, checks, examples, is_linear):
             return False
         return not self._progress.is_shifted or overfitting.lasts(history, checks)
 
@@ -259,10 +236,10 @@ class Auto(Controller, StrengthPolicy):
     def report(self) -> list[str]:
         progress = self._progress
         if progress.failures and (progress.failures >= _PATIENCE or not progress.history):
-            return [self._failure(), *self._held_out.remarks()]
+            return [self._failure(), *self.held_out.remarks()]
         verdict = overfitting.verdict(progress.history, progress.checks, progress.overfit_at)
         shift = "The validation inputs differ from training's, so the penalty needed clearer overfitting."
-        return [verdict, *([shift] if progress.is_shifted else []), *self._held_out.remarks()]
+        return [verdict, *([shift] if progress.is_shifted else []), *self.held_out.remarks()]
 
     def handle_state(self) -> State:
         return {"factor": 1.0, "controller": self.state_dict()}
@@ -273,11 +250,7 @@ class Auto(Controller, StrengthPolicy):
     def state_dict(self) -> State:
         progress = self._progress
         lists = {"history": list(map(list, progress.history)), "checks": list(map(list, progress.checks))}
-        return (
-            asdict(progress)
-            | lists
-            | {"format": AUTO_FORMAT, "batch_size": self._held_out.first_batch.examples}
-        )
+        return asdict(progress) | lists | {"format": AUTO_FORMAT, "batch_size": self.held_out.batch_size}
 
     def load_state_dict(self, state: StoredState) -> None:
         state, keys = upgraded_auto(state), list(vars(_Progress()))
@@ -286,8 +259,8 @@ class Auto(Controller, StrengthPolicy):
         progress.terms = {name: Search(**term) for name, term in state["terms"].items()}
         progress.history = [Sample(*sample) for sample in state["history"]]
         progress.checks = [Check(*check) for check in state["checks"]]
-        self._progress, self._next_check = progress, -1
-        self._held_out.resume(state["batch_size"])
+        self._progress = progress
+        self.held_out.resume(state["batch_size"])
 
     def __getstate__(self) -> State:
         """A copy is an `Auto` that has not started."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
+from .._core.evaluation import Evaluator
 from .._core.linalg.operators import fixed_block
 from .._core.model.selection import Catalogue, Selector
 from .._core.model.slots import Slot
@@ -69,10 +70,8 @@ def trained_slots(model: nn.Module, optimizer: Optimizer, hints: TrainerHints) -
 
 
 @torch.no_grad()
-def choose(
-    slots: list[Slot], optimizer: Optimizer, called: Iterable[nn.Module], hints: TrainerHints
-) -> Choice:
-    """`called` has the model's modules in the order in which they run."""
+def choose(slots: list[Slot], optimizer: Optimizer, evaluator: Evaluator, hints: TrainerHints) -> Choice:
+    """The evaluator has run the model, so it knows the order of the layers."""
     weights = {slot.name: gather(slot.site().tensor) for slot in slots}
     is_trained = {name: _looks_trained(weight) for name, weight in weights.items()}
     # A pretrained model has small matrices too, whose spectrum tells little.
@@ -90,10 +89,10 @@ def choose(
     ]
     fresh = [name for name in weights if name not in anchored]
     if isinstance(updater(optimizer), torch.optim.SGD):  # an adaptive step suffers far less
-        normalised = _before_batch_norm(called)
+        normalised = _before_batch_norm(evaluator.called or ())
         free = [slot.name for slot in slots if slot.name in fresh and slot.owners[-1] not in normalised]
         fresh = free if free or anchored else fresh
-    first = next((layer for layer in called if any(p.ndim > 1 for p in layer.parameters(False))), None)
+    first = next(iter(evaluator.weight_layers()), None)
     inputs = [slot.name for slot in slots if slot.owners[-1] is first and slot.name in fresh]
     terms = {"L2": fresh, "FeatureLasso": inputs if isinstance(first, nn.Linear) else [], "L2SP": anchored}
     is_computed = hints.prunes or any(slot.computed for slot in slots)

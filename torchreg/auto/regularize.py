@@ -1,5 +1,6 @@
 """`regularize`: the line with no choices."""
 
+import copy
 from collections.abc import Iterable
 
 from torch import nn
@@ -7,14 +8,14 @@ from torch.optim import Optimizer
 
 from .._core.checks import StoredState, check_state
 from .._core.evaluation import Loss
-from .._core.held_out import HeldOut
 from .._core.model.wrappers import reshard, unwrap
 from .._core.optimizers.wrappers import unwrap_optimizer
 from .._core.stored import FORMAT
 from ..hooks.handle import Handle
 from ..hooks.regularizer import Regularizer
+from ..hooks.validation import Validation
 from ..penalties.reference import L2SP
-from .controller import Auto, held_out_for
+from .controller import Auto
 from .default_penalties import Choice, TrainerHints, choose, trained_slots
 
 EVERY = 4
@@ -70,47 +71,30 @@ def chosen_for(
     core = unwrap_optimizer(optimizer).core
     reshard(unwrap(model))
     slots = trained_slots(unwrap(model), core, hints)
-    held_out = held_out_for(model, auto.validation, auto.loss)
-    try:
-        return _Chosen(
-            model,
-            optimizer,
-            auto,
-            held_out,
-            keep_best,
-            choose(slots, core, held_out.evaluator.called or (), hints),
-        )
-    except BaseException:
-        held_out.first_batch.remove()
-        raise
+    validation = Validation(model, auto.validation, auto.loss)
+    choice = choose(slots, core, validation.evaluator, hints)
+    return _Chosen(model, optimizer, Auto(validation, auto.loss, auto.every), keep_best, choice)
 
 
 class _Chosen(Handle):
     """Its state names the terms, and loading one replaces those that were chosen."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        auto: Auto,
-        held_out: HeldOut,
-        keep_best: bool,
-        choice: Choice,
+        self, model: nn.Module, optimizer: Optimizer, auto: Auto, keep_best: bool, choice: Choice
     ) -> None:
-        self._parts = model, optimizer, auto, held_out, keep_best
+        self._parts = model, optimizer, auto, keep_best
         super().__init__(self._attached(choice))
 
     def _attached(self, choice: Choice) -> Regularizer:
-        model, optimizer, auto, held_out, keep_best = self._parts
-        hook = Regularizer(
-            penalty := choice.penalty(), model, optimizer, choice.mode, auto._reading(held_out)
-        )
+        model, optimizer, unstarted, keep_best = self._parts
+        penalty, auto = choice.penalty(), copy.copy(unstarted)
+        hook = Regularizer(penalty, model, optimizer, choice.mode, auto)
         hook.mode.spares_untrained = True
         hook.mode.period = EVERY if choice.mode == "decoupled" else 1
         copies = [term._reference for term in penalty.modules() if isinstance(term, L2SP)]
         hook.extra_state["choice"] = choice._replace(reference=copies[0] if copies else {})._asdict()
         if keep_best:
-            hook.keep_best(lambda: held_out)
+            hook.keep_best(lambda: auto.held_out)
         return hook
 
     def load_state_dict(self, state: StoredState) -> None:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import State, StoredState
-from .._core.held_out import HeldOut
 from .._core.model.wrappers import module_at, parameters_by_name, plain_name
 from .._core.optimizers.dispatch import Phases, Scaling
 from .._core.optimizers.schedule_free import is_schedule_free
 from .._core.stored import owner_of
 from .._core.tensors import is_sharded, outside_autograd, upcast
 from .strength import StrengthPolicy
+from .validation import Validation
 
 _EVERY, _WINDOW = 2, 0.15  # the average moves every second step, and covers the last 15% of the run
 _SMALL_BUFFER, _SAMPLE = 1 << 16, 256
@@ -33,7 +33,7 @@ class Kept(NamedTuple):
 class BestWeights:
     """It follows a hook's steps, and changes none of them."""
 
-    def __init__(self, policy: StrengthPolicy, validation: HeldOut) -> None:
+    def __init__(self, policy: StrengthPolicy, validation: Validation) -> None:
         self._policy, self._hook, self.validation = policy, policy.run.hook, validation
         if not isinstance(model := self._hook.model, nn.Module):
             raise TypeError("keep_best needs the nn.Module, not its tensors.")
@@ -47,11 +47,12 @@ class BestWeights:
         self._average: dict[str, Tensor] = {}  # of all that training changes
         self._samples: dict[str, Tensor] = {}  # of the rest, to notice if it changes after all
         self._places: list[tuple[dict[str, Tensor], str]] = []  # where the model has each of `_average`
-        self._trained = self._due = self._checked_at = -1
+        self._trained = self._checked_at = -1
         self._limits: list[object] | None = None
         self.kept: Kept | None = None
         self._last: tuple[int, float] | None = None  # the latest check of the weights
         self._is_loaded = False
+        validation.watch_training()
 
     @property
     def step(self) -> int:
@@ -100,12 +101,8 @@ class BestWeights:
             return
         if step % _EVERY == 0:
             self._move_average(min(_EVERY / (_WINDOW * step), 1.0))
-        if self._due < 0:
-            self.validation.ranks = self._policy.run.mode.replicas.group_or_world()
-            self._due = self.validation.next_check(step - 1)
-        if step >= self._due:
+        if self.validation.is_due(step):
             self.check()
-            self._due = self.validation.next_check(step)
 
     def _move_average(self, rate: float) -> None:
         with outside_autograd():
@@ -125,7 +122,7 @@ class BestWeights:
         step, replicas = self._hook.step, self._policy.run.mode.replicas
         if step == self._checked_at and not is_last:
             return
-        self._checked_at, self.validation.ranks = step, replicas.group_or_world()
+        self._checked_at = step
         with outside_autograd():
             tensors = self._follow()
             # A mask or a constraint that is new does not hold for earlier weights.
@@ -194,7 +191,7 @@ class BestWeights:
             "average": {name: mean.to("cpu", copy=True) for name, mean in self._average.items()},
             "kept": self.kept and self.kept._replace(weights=dict(self.kept.weights))._asdict(),
             "last": self._last,
-            "batch_size": self.validation.first_batch.examples,
+            "batch_size": self.validation.batch_size,
         }
 
     def check_state(self, state: StoredState) -> None:
@@ -207,7 +204,7 @@ class BestWeights:
         kept = state["kept"]
         self.kept = kept and Kept(**kept)._replace(weights={k: w.cpu() for k, w in kept["weights"].items()})
         self._last = state["last"] and tuple(state["last"])
-        self._samples, self._places, self._limits, self._trained, self._due = {}, [], None, -1, -1
+        self._samples, self._places, self._limits, self._trained = {}, [], None, -1
         self._is_loaded, self._checked_at = False, -1
         self.validation.resume(state["batch_size"])
 

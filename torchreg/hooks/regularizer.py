@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._core.checks import State, StoredState, check_choice, check_state
-from .._core.held_out import HeldOut
 from .._core.kernels.device import is_capturing
 from .._core.model.wrappers import Model
 from .._core.optimizers.dispatch import Phase, Phases, Scaling
@@ -30,6 +29,7 @@ from .plan import Plan
 from .proximal import Proximal
 from .replicas import Replicas
 from .run import Run
+from .validation import Validation
 from .zeros import Masks
 
 MODES = {mode.name: mode for mode in (Gradient, Decoupled, Proximal)}
@@ -198,16 +198,15 @@ class Regularizer(Hook):
         gradient = self.plan.parameters[0].grad
         return None if gradient is None else (id(gradient), gradient._version)
 
-    def keep_best(self, validation: Callable[[], HeldOut]) -> None:
+    def keep_best(self, validation: Callable[[], Validation]) -> None:
         """It removes this hook if that cannot work."""
         try:
-            self.on_removal.append((held_out := validation()).first_batch.remove)
-            self.best = BestWeights(self.policy, held_out)
+            self.best = BestWeights(self.policy, validation())
         except BaseException:
             self.remove()
             raise
         self.dispatcher.add(self.best, [])
-        self.on_removal.append(partial(self.dispatcher.remove, self.best))
+        self.on_removal += [partial(self.dispatcher.remove, self.best), self.best.validation.stop_watching]
 
     def load_best(self) -> None:
         if self.best is None:
