@@ -5,19 +5,17 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-import torch
 from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from . import _trainer_state as stored
 from ._callbacks import Constraining, Core, Drawing, Regularizing
-from ._core.checks import State, check_choice, check_state
+from ._core.checks import State, check_choice
 from ._core.model.selection import Patterns
 from ._core.optimizers.wrappers import unwrap_optimizer
-from ._core.stored import CALLBACK_FORMAT, CURVES_FORMAT
 from ._core.tensors import is_sharded
 from ._hugging_face import OutputTerm, TrainerHost, running_trainer
 from .hooks.controller import Schedule
-from .hooks.hook import Hook
 from .hooks.regularizer import Regularizer
 from .penalties.activity import check_on_tensors
 from .penalties.base import Penalty
@@ -25,7 +23,6 @@ from .penalties.shrinkage import L2
 
 __all__ = ["Constrain", "Curves", "Regularize"]
 
-_FILE = "torchreg.pt"
 _attached: "WeakSet[_Adapter]" = WeakSet()  # the Trainer tells no callback of Ctrl-C or an error
 
 
@@ -51,7 +48,7 @@ class _Adapter(Core, TrainerCallback):
         for other in [other for other in _attached if other is self or other not in callbacks]:
             if other is self or any(hook.optimizer is optimizer for hook in other._hooks().values()):
                 other._remove_all()
-        group, in_file = optimizer.param_groups[0], _in_file(checkpoint)
+        group, in_file = optimizer.param_groups[0], stored.states_in(checkpoint)
         saved = group.pop(self._key, None) or in_file.get(str(self._label))
         if state.global_step and not saved:
             self._refuse_lost_state([*group, *(f"torchreg[{label}]" for label in in_file)], callbacks)
@@ -63,7 +60,9 @@ class _Adapter(Core, TrainerCallback):
         self._needs_file = args.save_only_model or any(map(is_sharded, parts["model"].parameters()))
         self._folder = trainer._get_output_dir(getattr(trainer, "_trial", None))
         if self._handles and not self._needs_file:
-            hook = optimizer.register_state_dict_post_hook(partial(_store, self._key, self._hooks()[0]))
+            hook = optimizer.register_state_dict_post_hook(
+                partial(stored.with_state, self._key, self._hooks()[0])
+            )
             self._hooks()[0].on_removal.append(hook.remove)
 
     def _start(self, trainer: Trainer, optimizer: Optimizer, saved: State) -> None:
@@ -105,10 +104,7 @@ class _Adapter(Core, TrainerCallback):
             self._forget_a_dense_best(state)
         for own in self._states().values() if self._needs_file else ():  # on every rank
             if args.should_save and folder.is_dir():
-                torch.save(
-                    {"format": CALLBACK_FORMAT, "handles": _in_file(folder) | {self._label: own}},
-                    folder / _FILE,
-                )
+                stored.add_state(folder, str(self._label), own)
 
     def _forget_a_dense_best(self, state: TrainerState) -> None:
         """A checkpoint from before the target was reached must not be loaded at the end."""
@@ -129,19 +125,6 @@ class _Adapter(Core, TrainerCallback):
     def _remove_all(self) -> None:
         super()._remove_all()
         _attached.discard(self)
-
-
-def _store(key: str, hook: Hook, optimizer: Optimizer, state: State) -> None:
-    """PyTorch loads a parameter group with all of its keys."""
-    state["param_groups"][0][key] = hook.state_dict()
-
-
-def _in_file(folder: Path | str | None) -> State:
-    if not (folder and Path(folder, _FILE).exists()):
-        return {}
-    state = torch.load(Path(folder, _FILE), map_location="cpu", weights_only=True)
-    check_state("callback", state, CALLBACK_FORMAT, ("handles",))
-    return state["handles"]
 
 
 class Regularize(Regularizing, _Adapter):
@@ -190,14 +173,18 @@ class Regularize(Regularizing, _Adapter):
                     "outputs= adds a term to the loss. Pass a penalty, and no mode, schedule or compile."
                 )
             check_on_tensors(penalty)
-        options: dict[str, Any] = {
-            "mode": mode,
-            "schedule": schedule,
-            "precondition": precondition,
-            "compile": compile,
-        }
-        options |= {"cautious": cautious, "keep_best": keep_best, "optimizer_index": optimizer_index}
-        super().__init__(penalty, name=name, verbose=verbose, **options)
+        super().__init__(
+            penalty,
+            mode=mode,
+            schedule=schedule,
+            precondition=precondition,
+            compile=compile,
+            cautious=cautious,
+            keep_best=keep_best,
+            optimizer_index=optimizer_index,
+            name=name,
+            verbose=verbose,
+        )
         self.outputs, self.per = outputs, check_choice("per", per, ("example", "token"))
 
     def _start(self, trainer: Trainer, optimizer: Optimizer, saved: State) -> None:
@@ -263,11 +250,7 @@ class Curves(Drawing, TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        # The log history is the one part of a checkpoint that every resume reads.
-        points = [
-            {"step": entry["step"], "scores": _scores(entry)} for entry in state.log_history if _scores(entry)
-        ]
-        self._saved, self._curves, self._is_training = {"format": CURVES_FORMAT, "points": points}, None, True
+        self._saved, self._curves, self._is_training = stored.curves_in(state.log_history), None, True
         self._trainer = running_trainer()[0]
 
     def on_step_begin(
@@ -283,12 +266,7 @@ class Curves(Drawing, TrainerCallback):
     ) -> None:
         if self._is_training and self._curves is not None:
             self._log(state.global_step)
-            if not state.log_history or state.log_history[-1].get("step") != state.global_step:
-                state.log_history.append({"step": state.global_step})
-            for split, scores in self._curves._points[-1].scores.items():
-                state.log_history[-1].update(
-                    {f"curves/{split}/{tag}": value for tag, value in scores.items()}
-                )
+            stored.add_point(state.log_history, self._curves._points[-1])
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
@@ -301,11 +279,3 @@ class Curves(Drawing, TrainerCallback):
     ) -> None:
         self._is_training = False
         self._finish(prints=state.is_world_process_zero)
-
-
-def _scores(entry: dict[str, float]) -> dict[str, dict[str, float]]:
-    scores: dict[str, dict[str, float]] = {}
-    for key in filter(lambda key: key.startswith("curves/"), entry):
-        _, split, tag = key.split("/", 2)
-        scores.setdefault(split, {})[tag] = entry[key]
-    return scores

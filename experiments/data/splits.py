@@ -127,8 +127,9 @@ class Problem(BaseProblem):
                 counts = np.bincount(labels[split.examples.rows], minlength=len(classes))
                 each = [f"{count:,} {label!r}" for count, label in zip(counts, classes, strict=True)]
                 lines.append(f"  {name}: {listed(each, 12, str)}")
-        is_stratified = len(lines) > 1 and not self.settings.time
-        return "\n".join([lines[0] + " The classes are stratified." * is_stratified, *lines[1:]])
+        if len(lines) > 1 and not self.settings.time:
+            lines[0] += " The classes are stratified."
+        return "\n".join(lines)
 
     def for_prediction(self, seed: int) -> dict[str, Any]:
         found = {"input_shape": self.input_shape, "outputs": self.outputs} | self.source.encoding

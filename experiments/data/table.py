@@ -99,7 +99,10 @@ def _groups(inputs: np.ndarray, key: pd.Series | None, settings: Settings) -> tu
     if groups.max() + 1 < _FEWEST_GROUPS < len(groups) / 2:
         return None, f"at random, since there are only {groups.max() + 1} different inputs"
     repeats = len(groups) - groups.max() - 1
-    return groups, "at random" + f", with equal rows in one split ({repeats:,} are repeats)" * bool(repeats)
+    return (
+        groups,
+        f"at random, with equal rows in one split ({repeats:,} are repeats)" if repeats else "at random",
+    )
 
 
 def _targets(column: pd.Series, task: str | None) -> tuple[torch.Tensor, list[str]]:

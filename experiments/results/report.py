@@ -9,6 +9,7 @@ from ..training.arms import Arm
 from ..training.measures import MEASURES, names_for
 from ..training.models import is_built_in
 from .board import how_to_open
+from .snippet import code_of
 from .verdict import Candidate, Entry, Record, Score, is_off, ranked_yardsticks, ranking, recommends, verdict
 from .winner import WEIGHTS, has_model, read_description
 
@@ -147,5 +148,5 @@ def text(results: Record, folder: Path, arms: list[Arm]) -> str:
             role = "which has no strength to tune"
         else:
             continue
-        lines += ["", f"# The code of {candidate.label}, {role}:", *candidate.arm.code()]
+        lines += ["", f"# The code of {candidate.label}, {role}:", *code_of(candidate.arm)]
     return "\n".join(lines)

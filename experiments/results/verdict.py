@@ -91,11 +91,8 @@ def ranking(results: Record, arms: list[Arm]) -> list[Candidate]:
         if len(runs) == len(results["config"]["seeds"]) and not (
             is_off(results, arm) and not _has_more(arm, arms)
         ):
-            is_stopped = not (arm.has_a_goal or arm.keeps_best)
-            label, records = (
-                arm.name + ", stopped early" * is_stopped,
-                runs if arm.has_a_goal else [r["best"] for r in runs],
-            )
+            label = arm.name if arm.has_a_goal or arm.keeps_best else f"{arm.name}, stopped early"
+            records = runs if arm.has_a_goal else [run["best"] for run in runs]
             candidates.append(Candidate(label, records, score.values(records), arm))
     return sorted(candidates, key=lambda candidate: (score.sign * candidate.mean, not candidate.is_baseline))
 

@@ -1,4 +1,4 @@
-"""An arm's YAML, turned into a callback, a tuning knob and code to paste."""
+"""An arm's YAML, turned into a callback and a tuning knob."""
 
 import copy
 import json
@@ -18,7 +18,6 @@ from ..errors import UserError
 from ..results.store import OUTPUTS
 from .specs import (
     Spec,
-    as_code,
     classes_in,
     expanded,
     namespaces,
@@ -26,7 +25,6 @@ from .specs import (
     prefixed,
     required,
     resolved,
-    written_arguments,
 )
 
 _KEYS = {
@@ -35,8 +33,13 @@ _KEYS = {
 }
 # Left out where they have their default, so that older folders still match.
 _ADDED_AFTER_FORMAT_1 = {"equal": False, "stacked": None, "every": 1, "importance": None, "hold": False}
-_ADDED_AFTER_FORMAT_1 |= {"cautious": False}
-_ADDED_AFTER_FORMAT_1 |= {"steps": None, "groups": None, "example_inputs": None, "multiple": 1}
+_ADDED_AFTER_FORMAT_1 |= {
+    "steps": None,
+    "groups": None,
+    "example_inputs": None,
+    "multiple": 1,
+    "cautious": False,
+}
 _RESERVED = ("tuning", "results.json", *OUTPUTS)
 _RIVALS = {"label_smoothing": 0.1, "dropout": 0.2, "keep_best": None}  # with where --tune begins
 # The middle of the first five strengths that --tune tries, two decades in all.
@@ -125,20 +128,6 @@ class Arm:
     def tuned(self, value: float) -> "Arm":
         return Arm.of(self.name, self.spec | {str(self.knob): value})
 
-    def code(self) -> list[str]:
-        """Lines for a plain loop, with the Lightning form in a comment."""
-        lines = {
-            "label_smoothing": "criterion = torch.nn.CrossEntropyLoss(label_smoothing={})",
-            "dropout": "# Put torch.nn.Dropout({}) after each ReLU.",
-        }
-        rivals = [line.format(self.spec[key]) for key, line in lines.items() if self.spec.get(key)]
-        return ["import torch"] * bool(self.spec.get("label_smoothing")) + rivals + self._penalty_code()
-
-    def _penalty_code(self) -> list[str]:
-        return [
-            "# In Lightning, use torchreg.lightning.Regularize(torchreg.L2(0), keep_best=True)"
-        ] * self.keeps_best
-
 
 class TheLine(Arm):
     """`regularize`, which chooses."""
@@ -147,15 +136,6 @@ class TheLine(Arm):
 
     def callback(self, model: nn.Module, prefix: str = "") -> Regularize:
         return Regularize(keep_best=self.keeps_best, verbose=False)
-
-    def _penalty_code(self) -> list[str]:
-        option = "keep_best=True" * self.keeps_best
-        return [
-            "import torchreg",
-            f"handle = torchreg.regularize(model, optimizer, val_loader, loss{option and ', '}{option})",
-            *["# After training, call handle.load_best()"] * self.keeps_best,
-            f"# In Lightning, use the callback torchreg.lightning.Regularize({option})",
-        ]
 
 
 class Penalised(Arm):
@@ -199,11 +179,15 @@ class Penalised(Arm):
         return spelled_out
 
     @property
-    def _options(self) -> Spec:
+    def kind(self) -> type:
+        return Constrain if "bound" in self.spec else Regularize
+
+    @property
+    def options(self) -> Spec:
         return {key: value for key, value in self.spec.items() if key not in _RIVALS}
 
     def callback(self, model: nn.Module, prefix: str = "") -> Regularize | Constrain:
-        spec, kind = copy.deepcopy(self._options), Constrain if "bound" in self.spec else Regularize
+        spec, kind = copy.deepcopy(self.options), self.kind
         if kind is Constrain and self.keeps_best:
             raise UserError("keep_best needs a penalty, and this is a constraint. Leave it out.")
         for part in classes_in(spec):
@@ -285,25 +269,3 @@ class Penalised(Arm):
         else:
             (spec if self.knob == "bound" else spec["penalty"]["init_args"])[str(self.knob)] = value
         return Penalised(self.name, spec)
-
-    def _penalty_code(self) -> list[str]:
-        kind = Constrain if "bound" in self.spec else Regularize
-        options = "".join(
-            f", {text}" for text in written_arguments(kind, self._options | {"penalty": None}, skip="penalty")
-        )
-        modules = {part["class_path"].rpartition(".")[0] for part in classes_in(self.spec)} - {
-            "torchreg.schedules"
-        }
-        modules |= {"torchreg"} | ({"torch"} if '"torch.nn.' in json.dumps(self.spec) else set())
-        needs = (
-            options.replace("Auto(", "Auto(val_loader, loss, ").replace(", )", ")")
-            if self.is_auto
-            else options
-        )
-        return [
-            f"import {', '.join(sorted(modules))}",
-            f"penalty = {as_code(self.spec['penalty'])}",
-            f"torchreg.{'constrain' if kind is Constrain else 'attach'}(penalty, model, optimizer{needs})",
-            "# In Lightning, use the callback "
-            f"torchreg.lightning.{kind.__name__}(penalty{options}{', keep_best=True' * self.keeps_best})",
-        ]

@@ -91,10 +91,9 @@ def run_comparison(
     with store.opened():
         store.results["yardsticks"] = rivals or []
         if done := len(store.results["runs"]) + len(store.results["trials"]):
-            console.print(
-                f"{store.folder} has {done} finished runs, which are kept."
-                + " They are an earlier release's, of the data and code as they were then." * store.is_earlier
-            )
+            console.print(f"{store.folder} has {done} finished runs, which are kept.")
+            if store.is_earlier:
+                console.print("They are an earlier release's, of the data and code as they were then.")
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
             arms = _Runner(problem, options, store, progress).run_all(arms)
         ranked = ranking(store.results, arms)

@@ -70,10 +70,9 @@ def train(
             for key in ("test_loss", "test_accuracy", "sparsity")
             if run[key] is not None
         }
-        shared = {
-            key: getattr(settings, key)
-            for key in ("data", "model", "epochs", *["lr"] * (fitting.module is not fitting.model))
-        }
+        shared = {key: getattr(settings, key) for key in ("data", "model", "epochs")}
+        if fitting.module is not fitting.model:  # the user's own module has its own rate
+            shared["lr"] = settings.lr
         hparams = {"arm": arm.name, "seed": seed, "strength": run["strength"], **shared}
         logger.log_hyperparams(hparams, final, step=run["epochs"])
         for tag, value in final.items():

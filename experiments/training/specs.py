@@ -1,8 +1,8 @@
-"""A penalty or a schedule as YAML has it: spelled out, built, or written as code."""
+"""A penalty or a schedule as YAML has it: spelled out or built."""
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -74,21 +74,3 @@ def prefixed(patterns: Any, prefix: str) -> Any:
     if isinstance(patterns, list):
         return [prefixed(pattern, prefix) for pattern in patterns]
     return patterns if patterns is None or resolved(patterns) else prefix + patterns
-
-
-def written_arguments(function: Callable[..., Any], given: Spec, skip: str = "") -> list[str]:
-    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
-    changed = {k: v for k, v in given.items() if k != skip and v != defaults.get(k, inspect.Parameter.empty)}
-    return [
-        f"{key}={'model.state_dict()' if key == 'reference' else as_code(value)}"
-        for key, value in changed.items()
-    ]
-
-
-def as_code(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(as_code, value))}]"
-    if isinstance(value, dict) and "class_path" in value:
-        arguments = written_arguments(pkgutil.resolve_name(value["class_path"]), value.get("init_args", {}))
-        return f"{value['class_path']}({', '.join(arguments)})"
-    return value if isinstance(value, str) and value.startswith("torch.nn.") else repr(value)

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support import sigma
 from torchreg._core.terms import spectral
 from torchreg_experiments.data.splits import Splits
+from torchreg_experiments.results.snippet import code_of
 from torchreg_experiments.studies.lab import noisy_digits
 from torchreg_experiments.training import run as training
 from torchreg_experiments.training import tuning
@@ -138,7 +139,7 @@ def test_any_arm_trains_and_its_code_runs(compare):
         if spec:
             model = training.ready_model(problem, 0)
             scope = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
-            exec("\n".join(training.Arm.of(name, spec).code()), scope)
+            exec("\n".join(code_of(training.Arm.of(name, spec))), scope)
             assert scope["penalty"](model).isfinite()
 
 

@@ -1,4 +1,4 @@
-"""What a report says to do next: how hard each term pulls, and the call that repeats it."""
+"""What a report says of the terms: their strengths, how hard they pull, and the call that repeats them."""
 
 import glob
 import math
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._core.model.selection import Catalogue, Selector
 from .._core.optimizers.wrappers import updater
-from .._core.tensors import add_up, gather, outside_autograd, squared, upcast
+from .._core.tensors import add_up, gather, is_sharded, outside_autograd, squared, upcast
 from ..penalties.base import Penalty
 from .decoupled import Cautious, Decoupled
 from .modes import Mode
@@ -59,6 +59,22 @@ def _rival(mode: Mode, weight: Tensor, added: list[Tensor]) -> Tensor | None:
     return spread if gradient is None else gradient - sum(added, torch.zeros(()))
 
 
+def strengths_in_words(mode: Mode, strengths: list[float]) -> str:
+    sentences = [
+        f"{name}: strength {strength:.3g}." if strength else f"{name}: off."
+        for strength, name in zip(strengths, mode.plan.names, strict=True)
+    ]
+    if decay := max(group.get("weight_decay") or 0 for group in mode.optimizer.param_groups):
+        sentences.append(f"This is on top of the optimizer's weight_decay of {float(decay):g}.")
+    return " ".join(sentences)
+
+
+def can_measure_alone(mode: Mode) -> bool:
+    """A report is often printed by one rank, and some pulls need all of them."""
+    needs_all = mode.plan.reads_whole_model or any(map(is_sharded, mode.plan.parameters))
+    return not (needs_all and mode.replicas.group_or_world())
+
+
 def too_weak(pulls: dict[str, float]) -> list[str]:
     return [
         f"{name} pulls only {pull:.1g} times as hard as the data, which is too small to matter. Raise its "
@@ -77,8 +93,11 @@ def call_to_paste(mode: Mode, strengths: list[float]) -> list[str]:
     terms = [_code(penalty, part, strength, plan.model) for penalty, part, strength in acting]
     if not terms or None in terms:
         return []
-    options = f'mode="{mode.name}"' + ", cautious=True" * isinstance(mode, Cautious)
-    options += ", precondition=False" * (not mode.precondition)
+    options = f'mode="{mode.name}"'
+    if isinstance(mode, Cautious):
+        options += ", cautious=True"
+    if not mode.precondition:
+        options += ", precondition=False"
     lines = [
         "To train from the start with these strengths:",
         f"    torchreg.attach({' + '.join(map(str, terms))}, model, optimizer, {options})",
@@ -120,7 +139,8 @@ def _code(penalty: Penalty, part: Part, strength: float, model: nn.Module) -> st
         f"{strength:.4g}",
         *(f"{name}={value!a}" for name, value in options.items() if not _is_infinite(value)),
     ]
-    arguments += ["reference=model.state_dict()"] * (part.kind == "L2SP")
+    if part.kind == "L2SP":
+        arguments.append("reference=model.state_dict()")
     return f"torchreg.{part.kind}({', '.join(arguments)})"
 
 

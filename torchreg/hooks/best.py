@@ -173,6 +173,9 @@ class BestWeights:
             self.check(is_last=True)
 
     def report(self) -> list[str]:
+        return [*self._what_was_kept(), *self.validation.remarks()]
+
+    def _what_was_kept(self) -> list[str]:
         if self._last is None:
             return []
         if self.kept is None:

@@ -77,8 +77,9 @@ class Hook:
         raise NotImplementedError
 
     def report(self) -> list[str]:
-        steps = f"{self.step:,} step{'s' * (self.step != 1)}"
-        return [f"{self.describe()}: {steps}." + " It has had no effect." * (not self.step)]
+        if not self.step:
+            return [f"{self.describe()}: 0 steps. It has had no effect."]
+        return [f"{self.describe()}: {self.step:,} {'step' if self.step == 1 else 'steps'}."]
 
     def metrics(self) -> dict[str, float]:
         raise NotImplementedError

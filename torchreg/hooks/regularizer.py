@@ -14,7 +14,6 @@ from .._core.kernels.device import is_capturing
 from .._core.model.wrappers import Model
 from .._core.optimizers.dispatch import Phase, Phases, Scaling
 from .._core.stored import FORMAT, owner_of
-from .._core.tensors import is_sharded
 from ..penalties.base import Penalty, check_penalty
 from . import advice
 from .best import BestWeights
@@ -243,26 +242,13 @@ class Regularizer(Hook):
         return advice.pulls(self.mode, self.strengths(), self._added_to == self._gradient_version())
 
     def report(self) -> list[str]:
-        terms = [
-            f"{name}: strength {strength:.3g}." if strength else f"{name}: off."
-            for strength, name in zip(self.strengths(), self.plan.names, strict=True)
-        ]
-        decay = max(group.get("weight_decay") or 0 for group in self.optimizer.param_groups)
-        own = [f"This is on top of the optimizer's weight_decay of {float(decay):g}."] if decay else []
-        lines = [*super().report(), " ".join(terms + own), *self.policy.report()]
+        strengths = self.strengths()
+        lines = [*super().report(), advice.strengths_in_words(self.mode, strengths), *self.policy.report()]
         if self.best is not None:
-            lines += [
-                *self.best.report(),
-                *(line for line in self.best.validation.remarks() if line not in lines),
-            ]
-        # A pull needs all ranks of a sharded model, and a report is often printed by one.
-        is_local = not (
-            self.mode.replicas.group_or_world()
-            and (self.plan.reads_whole_model or any(map(is_sharded, self.plan.parameters)))
-        )
-        if self.policy.is_constant and self.step and is_local:
+            lines += [line for line in self.best.report() if line not in lines]
+        if self.policy.is_constant and self.step and advice.can_measure_alone(self.mode):
             lines += advice.too_weak(self._pulls())
-        return lines + advice.call_to_paste(self.mode, self.strengths())
+        return lines + advice.call_to_paste(self.mode, strengths)
 
     def remove(self) -> None:
         if self in self.dispatcher.listeners:

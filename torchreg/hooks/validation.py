@@ -96,7 +96,7 @@ class Validation(HeldOut):
 class FirstBatch:
     """A hook that passes on the inputs of one forward pass in training, and then removes itself."""
 
-    def __init__(self, module: nn.Module | None = None, note: Callable[[object], None] = id) -> None:
+    def __init__(self, module: nn.Module | None = None, note: Callable[[object], object] = id) -> None:
         self._note = note
         self._hook = None if module is None else module.register_forward_pre_hook(self, with_kwargs=True)
 

@@ -150,13 +150,9 @@ class _ModuleLoss:
         is_other = any(_SCORE.search(name) for name in is_logged_as) or (
             len(losses) == 1 and not _are_equal(values[losses[0]], values[""])
         )
-        candidates = [
-            *whole,
-            *losses[: len(losses) == 1],
-            *[""] * (not is_other),
-            *losses,
-            *filter(_ERROR.search, values),
-        ]
+        only = losses if len(losses) == 1 else []
+        returned = [] if is_other else [""]
+        candidates = [*whole, *only, *returned, *losses, *filter(_ERROR.search, values)]
         return next((name for name in candidates if is_usable(values[name])), None)
 
 

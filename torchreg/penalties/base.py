@@ -314,7 +314,8 @@ class Sum(Penalty):
 
 def check_penalty(penalty: object) -> None:
     if not isinstance(penalty, Penalty):
-        hint = " A penalty that needs data can only be a term of the loss." * isinstance(penalty, nn.Module)
+        is_module = isinstance(penalty, nn.Module)
+        hint = " A penalty that needs data can only be a term of the loss." if is_module else ""
         raise TypeError(
             "The first argument must be a Penalty such as torchreg.L2(1e-4), not a "
             f"{type(penalty).__name__}.{hint}"

@@ -99,7 +99,9 @@ class L2SP(WeightPenalty):
             return
         for strength, run in equally_strong(sites):
             lists = [weights[run], starts[run], list(map(local, targets[run]))]
-            for own, start, target, *factor in pieces(*lists, *[importances[run]] * bool(self._importance)):
+            if self._importance:
+                lists.append(list(importances[run]))
+            for own, start, target, *factor in pieces(*lists):
                 offsets = torch._foreach_sub(own, start)
                 if factor:
                     torch._foreach_mul_(offsets, *factor)

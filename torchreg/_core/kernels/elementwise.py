@@ -128,7 +128,7 @@ def shrink(weights: Sequence[Tensor], size: StepSize, l1: float, l2: float) -> N
     numbers = size.rate, size.eps + 1e-15, 0.0 if size.limit is None else size.limit
     # One kernel can threshold a tensor, but it needs its numbers on the host and a launch of its own.
     are_plain = not any(isinstance(number, Tensor) for number in numbers)
-    for own, *spreads in pieces(weights, *[accumulators] * bool(accumulators)):
+    for own, *spreads in pieces(weights, accumulators) if accumulators else pieces(weights):
         is_worth_launches = on_host(own[0]) or sum(map(Tensor.numel, own)) >= _OWN_LAUNCH * len(own)
         if not (are_plain and is_worth_launches) or (spreads and l2):
             _shrink(own, spreads[0] if spreads else [], *numbers, size.root, l1, l2)
