@@ -9,7 +9,7 @@ from .._core.batches import Batch, examples_in
 from .._core.evaluation import Evaluator, Loss
 from .._core.held_out import HeldOut
 from .._core.model.wrappers import Model, as_model
-from .._core.shift import are_shifted, sample_of
+from .._core.inputs import are_shifted, sample_of
 from .replicas import Replicas
 
 
