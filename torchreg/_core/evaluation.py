@@ -42,14 +42,14 @@ class Evaluator:
         return list(self.model.modules()) if isinstance(self.model, nn.Module) else []
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def _evaluating(self) -> Iterator[list[Tensor]]:
+        """Gives the parameters."""
         own, parameters = self._modules(), self.parameters()
+        device = parameters[0].device if parameters else torch.device("cpu")
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(
-                own_randomness(0, parameters[0].device if parameters else torch.device("cpu"))
-            )
+            stack.enter_context(own_randomness(0, device))
             stack.callback(reshard, self.model)
             # Autocast keeps its copies of the weights, with or without a graph, until its block ends.
             torch.clear_autocast_cache()
@@ -59,7 +59,7 @@ class Evaluator:
             called = (
                 stack.enter_context(preserve_state_when_called(own)) if self.called is None else self.called
             )
-            yield
+            yield parameters
             self.called = list(called)
 
     def _values(self, batch: object) -> Mapping[str, Any]:
@@ -82,7 +82,7 @@ class Evaluator:
 
     def scores(self, batches: Iterable[object]) -> list[dict[str, float]]:
         """For each batch, its loss and the other numbers that the loss returns."""
-        with self._evaluating(), torch.no_grad(), preserve_parameters(self.parameters()):
+        with self._evaluating() as parameters, torch.no_grad(), preserve_parameters(parameters):
             found = [{k: v for k, v in self._values(batch).items() if _is_number(v)} for batch in batches]
         return [{key: float(value) for key, value in values.items()} for values in found]
 
@@ -91,9 +91,9 @@ class Evaluator:
     ) -> tuple[Tensor, Sequence[Tensor | None]]:
         """The loss of the batch that `batch` makes, and `scale` times its gradient."""
         is_split = any(map(is_sharded, weights))
-        with self._evaluating(), torch.enable_grad(), ExitStack() as undo:
+        with self._evaluating() as parameters, torch.enable_grad(), ExitStack() as undo:
             leaves = self._stand_ins(weights, undo) if self._is_reentrant and not is_split else weights
-            with preserve_parameters(self.parameters()):
+            with preserve_parameters(parameters):
                 value = torch.as_tensor(self._values(batch())["loss"])
             if self._is_reentrant is None:
                 self._is_reentrant = _has_reentrant_checkpoint(value)

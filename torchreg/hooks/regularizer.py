@@ -118,6 +118,7 @@ class Regularizer(Hook):
         )
         self.run = Run(self, self.mode)
         self._collapse = CollapseMonitor(self.model, self.policy.collapse_advice)
+        self._idle = Phases(end_step=self.count_step)
         self.extra_state: State = {}
         self.best: BestWeights | None = None
         # A gradient that has the penalty's in it, and its version.
@@ -166,7 +167,7 @@ class Regularizer(Hook):
             )
         step = self.step
         if self.policy.is_idle(step):
-            return Phases(end_step=self.count_step)
+            return self._idle
         self._refresh()
         reads_all = self.policy.reads_whole_model or self.plan.reads_whole_model
         if reads_all and torch._C._current_graph_task_id() != -1:

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from .._core.linalg.groups import group_norms
 from .._core.model.sites import Sites
-from .._core.tensors import Scalar, add_scaled_, gather, shard_like, upcast
+from .._core.tensors import Scalar, add_scaled_, gather, shard_like, squared, upcast
 from .._core.terms.term import Term
 from .base import Use, WeightPenalty
 
@@ -33,7 +32,7 @@ class FeatureLasso(WeightPenalty):
 def _add_gradient(sites: Sites, targets: Sequence[Tensor], scale: Scalar) -> None:
     for site, target in zip(sites, targets, strict=True):
         weight = upcast(gather(site.tensor))
-        norms = torch.linalg.vector_norm(weight, dim=0).add_(_TINY)
-        spread = torch.addcdiv(norms, norms.square(), norms.norm(), value=math.sqrt(len(norms)))
+        squares = squared(weight).sum(0).add_(_TINY**2)  # far faster than a norm over this axis
+        spread = squares.sqrt().addcdiv_(squares, squares.mean().sqrt_())
         factor = site.strength * math.sqrt(len(weight)) * scale
         add_scaled_(target, shard_like(weight / spread, target), factor)

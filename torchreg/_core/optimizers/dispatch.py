@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from ..kernels.device import host_scalar
-from ..tensors import Scalar, full_precision, outside_autograd
+from ..tensors import Scalar, eagerly, full_precision, outside_autograd
 from .missed_steps import MissedStepMonitor
 from .nesting import has_inherited_step, is_nested
 from .schedule_free import OwnCopy, is_schedule_free
@@ -74,21 +74,20 @@ class Dispatcher:
         self._reads_loss = isinstance(updater(optimizer), LBFGS) or not known
 
     def add(self, listener: Listener, wrappers: list[object]) -> None:
-        eager = torch.compiler.disable
         if not self.listeners:
             self._missed_steps = MissedStepMonitor(
                 self.optimizer, type([*wrappers, self.optimizer][0]).__name__
             )
             self._weight = next(p for group in self.optimizer.param_groups for p in group["params"])
             self._undo = [
-                self.optimizer.register_step_pre_hook(eager(self._before)).remove,
+                self.optimizer.register_step_pre_hook(eagerly(self._before)).remove,
                 # On the inner optimizer, so that ZeRO broadcasts the shrunk weights.
-                updater(self.optimizer).register_step_post_hook(eager(self._after_update)).remove,
-                self.optimizer.register_step_post_hook(eager(self._after)).remove,
+                updater(self.optimizer).register_step_post_hook(eagerly(self._after_update)).remove,
+                self.optimizer.register_step_post_hook(eagerly(self._after)).remove,
                 self._missed_steps.remove,
                 self._wrappers.clear,
             ]
-            self._eager_act = eager(self._act)
+            self._eager_act = eagerly(self._act)
         for wrapper in wrappers:
             if not any(wrapper is known for known in self._wrappers):
                 self._wrappers.append(wrapper)
