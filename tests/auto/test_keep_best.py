@@ -8,17 +8,19 @@ import schedulefree
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint, WeightAveraging
 from torch import nn, optim
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, IterableDataset
 
 import torchreg
 from tests import transformers_support
-from tests.auto.ridge import VAL, batches, fit, loss, network
+from tests.auto.ridge import TRAIN, VAL, batches, fit, loss, network
 from tests.auto.test_callback import TRAINING, VALIDATION, Task
 from tests.lightning_support import trainer
 from tests.support import assert_same_weights, saved_and_loaded
 from torchreg.lightning import Regularize
+from torchreg.lightning._features import validates_next
 from torchreg.schedules import TargetSparsity
 
 
@@ -53,13 +55,27 @@ def test_it_changes_no_step_and_ends_on_the_lowest_check(steps):
 
 def test_the_average_is_the_hand_written_one_with_its_buffers():
     model, optimizer, handle = start()
-    mean = copy.deepcopy(model.state_dict())
-    for step in range(1, 41):
+    mean, lowest, checked = copy.deepcopy(model.state_dict()), torch.inf, 0
+
+    def move(toward, share):
+        for name, tensor in toward.items():
+            mean[name] = mean[name] + (min(share, 1) if tensor.is_floating_point() else 1) * (
+                tensor - mean[name]
+            )
+
+    for step in range(1, 61):
         fit(model, optimizer, [step])
-        for name, tensor in model.state_dict().items() if step % 2 == 0 else ():
-            rate = min(2 / (0.15 * step), 1) if tensor.is_floating_point() else 1
-            mean[name] = mean[name] + rate * (tensor - mean[name])
-    assert_close(handle.state_dict()["best"]["average"], mean)
+        if step % 2 == 0:
+            move(model.state_dict(), 2 / (0.15 * step))
+        state = handle.state_dict()["best"]
+        if state["last"] and state["last"][0] == step:
+            for candidate in (model.state_dict(), mean):
+                (other := network()).load_state_dict(candidate)
+                if validation_loss(other) < lowest:
+                    lowest, best = validation_loss(other), other.state_dict()
+            move(best, (step - checked) / (0.15 * step))
+            checked = step
+    assert_close((state["average"], state["kept"]["weights"]), (mean, best))
 
 
 def test_the_average_wins_where_the_weights_jitter():
@@ -146,19 +162,54 @@ def test_beside_early_stopping_it_is_no_worse_than_the_best_checkpoint(tmp_path)
     assert "was lowest at step" in (report := callback.handles[0].report()) and "No overfitting" not in report
 
 
-@pytest.mark.parametrize("penalty", [None, torchreg.L1(1e-3)])
-def test_lightning_s_last_checkpoint_has_the_weights_that_training_goes_on_from(penalty, tmp_path):
+@pytest.mark.parametrize(
+    ("penalty", "stop", "interval", "monitor"),
+    [
+        (None, 16, 1.0, None),
+        (torchreg.L1(1e-3), 16, 1.0, None),
+        (None, 15, 1, None),
+        (None, 15, 1, "val_loss"),
+    ],
+)
+def test_lightning_s_last_checkpoint_has_the_weights_that_training_goes_on_from(
+    penalty, stop, interval, monitor, tmp_path
+):
     def fitted(steps, **options):
-        saver = ModelCheckpoint(tmp_path / str(steps), "last", every_n_train_steps=steps)
+        when = {"monitor": monitor, "save_top_k": -1} if monitor else {"every_n_train_steps": steps}
+        saver = ModelCheckpoint(tmp_path / str(steps), "{step}", **when)
         callback = Regularize(penalty, keep_best=True, verbose=False)
-        fitter = trainer(callback, saver, max_steps=steps, enable_checkpointing=True)
-        fitter.fit(task := Validated(), TRAINING, VALIDATION, **options)
-        return task, torch.load(saver.best_model_path)["state_dict"]
+        fitter = trainer(
+            callback, saver, max_steps=steps, val_check_interval=interval, enable_checkpointing=True
+        )
+        # Equal batches, since Lightning starts the data afresh in a resumed epoch.
+        fitter.fit(task := Validated(), DataLoader([TRAIN, TRAIN], None), VALIDATION, **options)
+        return task, (path := tmp_path / f"{steps}/step={steps}.ckpt"), torch.load(path)["state_dict"]
 
-    fitted(16)
-    (resumed, resumed_last), (task, last) = fitted(30, ckpt_path=tmp_path / "16/last.ckpt"), fitted(30)
+    resumed, path, resumed_last = fitted(30, ckpt_path=fitted(stop)[1])
+    path.unlink()
+    task, _, last = fitted(30)
     assert_close([resumed_last, resumed.state_dict()], [last, task.state_dict()], atol=0, rtol=0)
     assert not last["net.0.weight"].equal(task.net[0].weight)
+
+
+@pytest.mark.parametrize("has_length", [True, False])
+@pytest.mark.parametrize(("epochs", "interval"), [(1, 1.0), (3, 1.0), (1, 2), (None, 7)])
+def test_each_of_lightning_s_validations_is_foreseen(epochs, interval, has_length):
+    class Watch(Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            foreseen.extend([trainer.global_step] * validates_next(trainer, batch_idx))
+
+        def on_validation_end(self, trainer, module):
+            seen.extend([trainer.global_step] * (not trainer.sanity_checking))
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter([TRAIN] * 5)
+
+    foreseen, seen = [], []
+    fitter = trainer(Watch(), max_steps=30, check_val_every_n_epoch=epochs, val_check_interval=interval)
+    fitter.fit(Validated(), DataLoader([TRAIN] * 5 if has_length else Stream(), None), VALIDATION)
+    assert seen and foreseen == seen
 
 
 def test_the_best_weights_obey_a_sparsity_target():

@@ -109,13 +109,8 @@ class BestWeights:
             if any(name not in holder for holder, name in self._places):
                 self._follow()
             for mean, (holder, name) in zip(self._average.values(), self._places, strict=True):
-                tensor = holder[name]
-                if tensor.shape != mean.shape:  # the next check starts afresh
-                    continue
-                if mean.is_floating_point() or mean.is_complex():
-                    mean.lerp_(tensor.to(mean), rate)
-                else:
-                    mean.copy_(tensor)
+                if holder[name].shape == mean.shape:  # if not, the next check starts afresh
+                    _move(mean, holder[name], rate)
 
     def check(self, is_last: bool = False) -> None:
         """Scores the weights and their average, and keeps one if it is the best so far."""
@@ -132,6 +127,7 @@ class BestWeights:
             if self._limits is not None and any(each not in self._limits for each in limits):
                 self.kept = None
             self._limits = limits if self in self._hook.dispatcher.listeners else self._limits
+            since = step - (self._last[0] if self._last else 0)
             may_average = not (self._limits or self._makes_zeros())
             for is_average in (False, True) if may_average and step >= _EVERY else (False,):
                 with self._averaged(tensors) if is_average else nullcontext(), replicas.with_equal_buffers():
@@ -144,6 +140,10 @@ class BestWeights:
                             name: tensors[name].detach().to("cpu", copy=True) for name in self._average
                         }
                         self.kept = Kept(step, is_average, loss, weights)
+            if self.kept is not None and since > 0 and not is_last:
+                # Later checks then score a blend of the best and the recent weights, which often beats both.
+                for name, mean in self._average.items():
+                    _move(mean, self.kept.weights[name], min(since / (_WINDOW * step), 1.0))
 
     def _makes_zeros(self) -> bool:
         modes = [getattr(each, "mode", None) for each in (self._hook, *self._hook.dispatcher.listeners)]
@@ -208,8 +208,15 @@ class BestWeights:
         self.kept = kept and Kept(**kept)._replace(weights={k: w.cpu() for k, w in kept["weights"].items()})
         self._last = state["last"] and tuple(state["last"])
         self._samples, self._places, self._limits, self._trained = {}, [], None, -1
-        self._is_loaded, self._checked_at = False, -1
+        self._is_loaded, self._checked_at = False, self._last[0] if self._last else -1
         self.validation.resume(state["batch_size"])
+
+
+def _move(mean: Tensor, toward: Tensor, share: float) -> None:
+    if mean.is_floating_point() or mean.is_complex():
+        mean.lerp_(toward.to(mean), share)
+    else:
+        mean.copy_(toward)
 
 
 def _place(model: nn.Module, name: str) -> tuple[dict[str, Tensor], str]:

@@ -72,6 +72,9 @@ class _Adapter(Core, Callback):
         if list(map(id, masks.values())) != list(map(id, self._averaged_masks)):
             _features.mask_averages(trainer, masks)
             self._averaged_masks = list(masks.values())
+        # A checkpoint may come before the validation, which a run that resumes from it skips.
+        if (best := self._best()) and _features.validates_next(trainer, batch_idx):
+            best.check()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking and (best := self._best()):

@@ -1,5 +1,6 @@
-"""Lightning's own callbacks that touch the optimizer or the weights."""
+"""Lightning's own features that touch the optimizer, the weights or the checks."""
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 
@@ -37,6 +38,16 @@ def warn_of_finders(trainer: Trainer) -> None:
             "BatchSizeFinder runs without the other callbacks, so its search does not see torchreg's memory.",
             stacklevel=2,
         )
+
+
+def validates_next(trainer: Trainer, batch_idx: int) -> bool:
+    """Whether Lightning's count of batches and epochs puts a validation after this batch."""
+    epochs, batches = trainer.check_val_every_n_epoch, trainer.val_check_batch
+    if not (trainer.enable_validation and batches) or (epochs and (trainer.current_epoch + 1) % epochs):
+        return False
+    if batches == math.inf:
+        return trainer.is_last_batch
+    return ((batch_idx if epochs else trainer.fit_loop.total_batch_idx) + 1) % batches == 0
 
 
 def refuse_beside_keep_best(trainer: Trainer) -> None:
