@@ -49,8 +49,8 @@ LORA = [f"base_model.model.0.lora_{factor}.default.weight" for factor in "AB"]
 @pytest.mark.parametrize(
     ("build", "kind", "mode", "terms"),
     [
-        (network, optim.Adam, "decoupled", DENSE),
-        (network, optim.Adadelta, "decoupled", DENSE),
+        (network, optim.Adam, "gradient", DENSE),
+        (network, optim.Adadelta, "gradient", DENSE),
         (network, optim.LBFGS, "gradient", DENSE),
         (network, type("Own", (optim.Adam,), {"step": lambda self: None}), "gradient", DENSE),
         (network, optim.SGD, "decoupled", {"L2": ["4.weight"]}),
@@ -62,6 +62,7 @@ LORA = [f"base_model.model.0.lora_{factor}.default.weight" for factor in "AB"]
             {"L2": ["head.weight", "body.weight"], "FeatureLasso": ["body.weight"]},
         ),
         (convolutional, optim.SGD, "decoupled", {"L2": ["1.weight", "3.weight"]}),
+        (convolutional, optim.Adam, "decoupled", {"L2": ["1.weight", "3.weight"]}),
         (pretrained, optim.SGD, "decoupled", {"L2": ["4.weight"], "L2SP": ["0.weight"]}),
         (adapted, optim.SGD, "decoupled", {"L2SP": LORA}),
     ],
@@ -69,6 +70,35 @@ LORA = [f"base_model.model.0.lora_{factor}.default.weight" for factor in "AB"]
 def test_the_choice(build, kind, mode, terms):
     choice = regularized(model := build(), kind(model.parameters())).state_dict()["choice"]
     assert (choice["mode"], choice["terms"]) == (mode, terms)
+
+
+@pytest.mark.parametrize("width", [100, 784, 3072])
+@pytest.mark.parametrize("kind", ["smooth", "independent", "all alike"])
+def test_pixels_are_no_features_to_select(width, kind):
+    noise = torch.randn(64, width + 4)
+    x = {"smooth": noise.unfold(1, 5, 1).sum(2), "independent": noise, "all alike": noise + 3 * noise[:, :1]}
+    model = nn.Linear(width, 1)
+    handle = torchreg.regularize(
+        model, optim.Adam(model.parameters()), [(x[kind][:, :width], VAL[1][:64])], loss
+    )
+    assert ("L2 (decoupled)" if kind == "smooth" else "L2 + FeatureLasso (gradient)") in repr(handle)
+
+
+def test_every_fourth_step_has_four_times_the_loss_term_s_gradient():
+    handle = regularized(model := nn.Linear(40, 1), optimizer := optim.Adam(model.parameters(), 0.01))
+    fit(model, optimizer, 300)
+    state = handle.state_dict()
+    state["controller"]["next_probe"] = 400
+    handle.load_state_dict(state)
+    metrics = handle.metrics()
+    penalty = torchreg.L2(metrics["L2/strength"]) + FeatureLasso(metrics["FeatureLasso/strength"])
+    assert handle.strength > 0
+    for factor in (4, 0, 0, 0, 4):
+        (expected,) = torch.autograd.grad(loss(model, VAL) + factor * penalty(model), model.weight)
+        optimizer.zero_grad()
+        loss(model, VAL).backward()
+        optimizer.step()
+        assert_close(model.weight.grad, expected)
 
 
 def test_the_feature_penalty_s_gradient_is_its_formula_s():

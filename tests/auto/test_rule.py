@@ -12,7 +12,7 @@ from benchmarks.suite.networks import dense
 from benchmarks.suite.tasks import TASKS
 from benchmarks.suite.training import loss, train
 from torchreg.auto.overfitting import Check, Sample, lasts, overfits, underfits
-from torchreg.auto.search import Reading, Search, share_the_ceiling
+from torchreg.auto.search import Reading, Search
 
 
 def history(steps=300, loss=lambda t: 1.0, gap=lambda t: 1.5 * math.log(t), overconfidence=1.0):
@@ -47,9 +47,9 @@ def test_on_shifted_inputs_a_rise_must_follow_learning_and_last(best, expected):
     assert lasts(probes, [Check(probe.step, probe.loss) for probe in probes]) == expected
 
 
-def test_terms_share_one_ceiling():
-    share_the_ceiling(searches := [after(50, scale=0.01), after(1)])
-    assert [search.pull for search in searches] == pytest.approx([4 / 3, 2 / 3])
+@pytest.mark.parametrize("terms", [2, 5])
+def test_one_of_several_terms_pulls_no_harder_than_the_data(terms):
+    assert after(50, scale=0.01, terms=terms).pull == 1
 
 
 def test_a_setback_within_the_noise_is_none():
@@ -64,11 +64,11 @@ def test_a_setback_blames_the_penalty_only_if_the_training_loss_has_risen_too():
     assert not underfits(history(gap=lambda t: -t))
 
 
-def after(probes, scale=0.0, shape=0.0, underfits=False, search=None):
+def after(probes, scale=0.0, shape=0.0, underfits=False, search=None, terms=1):
     search, reading = search or Search(), Reading(scale, shape, omega_norm=2.0, pace=4.0)
     for _ in range(probes):
         search.observe(reading)
-        search.move(reading, underfits)
+        search.move(reading, underfits, terms=terms)
     return search
 
 

@@ -1,4 +1,4 @@
-"""Whether the validation inputs resemble the training inputs."""
+"""What samples of the inputs tell: whether they are pixels, and whether validation resembles training."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from .batches import first_tensor
 
 _MOST = 256  # rows and columns of a sample
 _DIFFERENT = 4.0  # a mean squared z-score, which is 1 where both are drawn alike
+_FEWEST_PIXELS, _SMOOTH = 64, 0.5  # neighbours differ half as much as other pairs
 
 
 def sample_of(inputs: object) -> Tensor | None:
@@ -15,10 +16,20 @@ def sample_of(inputs: object) -> Tensor | None:
     is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
     if tensor is None or not (is_plain and tensor.is_floating_point() and tensor.numel()):
         return None
-    rows = tensor.detach().reshape(len(tensor), -1)
-    row_stride = len(rows) // _MOST + 1
-    column_stride = max(rows.shape[1] // _MOST - 1, 0) | 1  # odd, so that it crosses an image's columns
-    return rows[::row_stride, ::column_stride].to("cpu", torch.float32, copy=True)
+    rows = tensor.detach().reshape(len(tensor), -1)[:: len(tensor) // _MOST + 1]
+    if rows.shape[1] > _MOST:  # pairs of neighbours; an odd stride crosses an image's columns
+        rows = rows.unfold(1, 2, 2 * rows.shape[1] // _MOST | 1).flatten(1)
+    return rows.to("cpu", torch.float32, copy=True)
+
+
+def are_pixels(samples: list[Tensor]) -> bool:
+    """Whether there are many inputs, each like its neighbour, as in a flattened image or a signal."""
+    if len(widths := {sample.shape[1] for sample in samples}) != 1 or min(widths) < _FEWEST_PIXELS:
+        return False
+    rows = torch.cat(samples)
+    left, right = (rows - rows.mean(0)).unfold(1, 2, 2).unbind(2)
+    far = right.roll(right.shape[1] // 3, 1)
+    return bool((left - right).square().mean() < _SMOOTH * (left - far).square().mean())
 
 
 def are_shifted(training: Tensor | None, validation: list[Tensor | None]) -> bool:

@@ -2,17 +2,14 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from .._core.batches import check_batches
-from .._core.checks import State, StoredState, check_count, check_state
+from .._core.checks import State, StoredState, check_count
 from .._core.evaluation import Loss, check_loss
 from .._core.optimizers.dispatch import Phase, Scaling
 from .._core.optimizers.families import decay_rate
-from .._core.stored import AUTO_FORMAT, upgraded_auto
 from .._core.tensors import outside_autograd
 from ..hooks.controller import Context, Controller
 from ..hooks.run import Run
@@ -21,30 +18,13 @@ from ..hooks.validation import Validation
 from . import overfitting
 from .overfitting import Check, Sample
 from .probe import Probe
-from .search import Reading, Search, share_the_ceiling
+from .progress import Progress
+from .search import Reading, Search
 
 _SPACING, _WIDEST = 16, 128  # the steps to the next probe are a sixteenth of those so far, up to 128
 _FULL_BATCH = 32  # smaller batches tell less, so they are read more often
 _LARGEST_DECAY = 0.3  # of a weight, in one go
-_MANY_INPUTS = 128
 _AMPLE = 10  # examples for each weight
-_PATIENCE = 4  # probes in a row that may fail in silence
-
-
-@dataclass
-class _Progress:
-    """docs/formats.md lists these fields."""
-
-    terms: dict[str, Search] = field(default_factory=dict)
-    history: list[Sample] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
-    overfit_at: int | None = None
-    is_shifted: bool = False  # whether the validation inputs differ from training's
-    next_probe: int = 0
-    position: int = 0  # of the next probe's batch
-    failures: int = 0
-    is_training_at_fault: bool = False  # for the last failure
-    loss_scale: float = 1024.0  # keeps small gradients from vanishing in float16, and rounds nothing
 
 
 class Auto(Controller, StrengthPolicy):
@@ -112,13 +92,13 @@ class Auto(Controller, StrengthPolicy):
             raise ValueError(
                 "The penalty's strength is 0, which turns it off. Leave it out, and Auto sets it."
             )
-        self.run, self._progress = run, _Progress()
+        self.run, self._progress = run, Progress()
         self._probe: Probe | None = None
         if isinstance(self.validation, Validation):  # `regularize` has read it, to choose the terms
             self.held_out = self.validation
         else:
             self.held_out = Validation(run.hook.given_model, self.validation, self.loss)
-        if weights := run.penalised():  # a loss with no gradient fails now
+        if weights := run.mode.plan.penalised:  # a loss with no gradient fails now
             self.held_out.evaluator.gradient(self.held_out.batches[0].cut(_FULL_BATCH)[0].copy, weights)
         self.held_out.watch_training()
 
@@ -141,7 +121,7 @@ class Auto(Controller, StrengthPolicy):
 
     def before_step(self, scaling: Scaling) -> Phase | None:
         self._probe, progress = None, self._progress
-        if self.run.hook.step < progress.next_probe or not (weights := self.run.penalised()):
+        if self.run.hook.step < progress.next_probe or not (weights := self.run.mode.plan.penalised):
             return None
         self.held_out.stop_watching()
         self._batch = self.held_out.probe_batch(progress.position)
@@ -173,11 +153,10 @@ class Auto(Controller, StrengthPolicy):
         if all(math.isfinite(number) for figures in (sample, *readings) for number in figures):
             self._learn(sample, readings, examples)
         else:
-            self._fail(sample, probe.is_training_finite)
+            progress.fail(sample, probe.is_training_finite)
         spacing = (sample.step - (progress.overfit_at or 0)) / _SPACING * min(batch_size / _FULL_BATCH, 1)
-        progress.next_probe = sample.step + (1 + held_out.is_large) * max(
-            self.every, min(int(spacing), _WIDEST)
-        )
+        spacing = max(self.every, min(int(spacing), _WIDEST))
+        progress.next_probe = sample.step + (2 * spacing if held_out.is_large else spacing)
 
     def _learn(self, sample: Sample, readings: list[Reading], examples: float) -> None:
         progress = self._progress
@@ -190,8 +169,6 @@ class Auto(Controller, StrengthPolicy):
             search.observe(reading)
             if progress.overfit_at is not None:
                 search.move(reading, underfits, self._most(), len(readings))
-        if self.held_out.input_width > _MANY_INPUTS:  # such as pixels, where a harder pull costs accuracy
-            share_the_ceiling(progress.terms.values())
 
     def _overfits(self, examples: float) -> bool:
         history, checks, held_out = self._progress.history, self._progress.checks, self.held_out
@@ -206,40 +183,16 @@ class Auto(Controller, StrengthPolicy):
     def _most(self) -> float:
         """A decay that comes only every few steps must take no more than a small part of a weight."""
         optimizer, period = self.run.hook.optimizer, self.run.mode.period
-        rate = (
-            max(float(decay_rate(optimizer, group)) for group in optimizer.param_groups) if period > 1 else 0
-        )
+        if period == 1:
+            return math.inf
+        rate = max(float(decay_rate(optimizer, group)) for group in optimizer.param_groups)
         return _LARGEST_DECAY / (2 * period * rate) if rate else math.inf
-
-    def _fail(self, sample: Sample, is_training_finite: bool) -> None:
-        progress = self._progress
-        progress.failures, progress.is_training_at_fault = progress.failures + 1, not is_training_finite
-        if math.isfinite(sample.loss):
-            progress.loss_scale = max(progress.loss_scale / 16, 1.0)
-        if progress.failures == _PATIENCE:
-            warnings.warn(self._failure(), stacklevel=2)
-
-    def _failure(self) -> str:
-        if self._progress.is_training_at_fault:
-            return (
-                "The training gradient was NaN or infinite, so Auto could not set the strength. Check the "
-                "training data and its loss."
-            )
-        return (
-            "The validation loss or its gradient was NaN or infinite, so Auto could not set the strength. "
-            "Check the validation data, and the loss in eval mode."
-        )
 
     def pulls(self) -> dict[str, float]:
         return {name: term.pull for name, term in self._progress.terms.items()}
 
     def report(self) -> list[str]:
-        progress = self._progress
-        if progress.failures and (progress.failures >= _PATIENCE or not progress.history):
-            return [self._failure(), *self.held_out.remarks()]
-        verdict = overfitting.verdict(progress.history, progress.checks, progress.overfit_at)
-        shift = "The validation inputs differ from training's, so the penalty needed clearer overfitting."
-        return [verdict, *([shift] if progress.is_shifted else []), *self.held_out.remarks()]
+        return [*self._progress.report(), *self.held_out.remarks()]
 
     def handle_state(self) -> State:
         return {"factor": 1.0, "controller": self.state_dict()}
@@ -248,19 +201,12 @@ class Auto(Controller, StrengthPolicy):
         self.load_state_dict(state["controller"])
 
     def state_dict(self) -> State:
-        progress = self._progress
-        lists = {"history": list(map(list, progress.history)), "checks": list(map(list, progress.checks))}
-        return asdict(progress) | lists | {"format": AUTO_FORMAT, "batch_size": self.held_out.batch_size}
+        self._progress.batch_size = self.held_out.batch_size
+        return self._progress.state_dict()
 
     def load_state_dict(self, state: StoredState) -> None:
-        state, keys = upgraded_auto(state), list(vars(_Progress()))
-        check_state("Auto", state, AUTO_FORMAT, (*keys, "batch_size"))
-        progress = _Progress(**{key: state[key] for key in keys})
-        progress.terms = {name: Search(**term) for name, term in state["terms"].items()}
-        progress.history = [Sample(*sample) for sample in state["history"]]
-        progress.checks = [Check(*check) for check in state["checks"]]
-        self._progress = progress
-        self.held_out.resume(state["batch_size"])
+        self._progress = Progress.loaded(state)
+        self.held_out.resume(self._progress.batch_size)
 
     def __getstate__(self) -> State:
         """A copy is an `Auto` that has not started."""

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
-from .._core.evaluation import Evaluator
 from .._core.linalg.operators import fixed_block
 from .._core.model.selection import Catalogue, Selector
 from .._core.model.slots import Slot
@@ -20,6 +19,7 @@ from .._core.optimizers.families import takes_decoupled_decay
 from .._core.optimizers.wrappers import updater
 from .._core.tensors import full_precision, gather, upcast
 from ..hooks.hook import NoWeights
+from ..hooks.validation import Validation
 from ..penalties.base import Penalty, Sum
 from ..penalties.features import FeatureLasso
 from ..penalties.reference import L2SP
@@ -70,8 +70,8 @@ def trained_slots(model: nn.Module, optimizer: Optimizer, hints: TrainerHints) -
 
 
 @torch.no_grad()
-def choose(slots: list[Slot], optimizer: Optimizer, evaluator: Evaluator, hints: TrainerHints) -> Choice:
-    """The evaluator has run the model, so it knows the order of the layers."""
+def choose(slots: list[Slot], optimizer: Optimizer, validation: Validation, hints: TrainerHints) -> Choice:
+    """`validation` has run the model, so it knows the order of the layers."""
     weights = {slot.name: gather(slot.site().tensor) for slot in slots}
     is_trained = {name: _looks_trained(weight) for name, weight in weights.items()}
     # A pretrained model has small matrices too, whose spectrum tells little.
@@ -88,16 +88,20 @@ def choose(slots: list[Slot], optimizer: Optimizer, evaluator: Evaluator, hints:
         or (is_pretrained and (n in body or is_trained[last]))
     ]
     fresh = [name for name in weights if name not in anchored]
-    if isinstance(updater(optimizer), torch.optim.SGD):  # an adaptive step suffers far less
-        normalised = _before_batch_norm(evaluator.called or ())
+    is_sgd = isinstance(updater(optimizer), torch.optim.SGD)
+    if is_sgd:  # an adaptive step suffers far less
+        normalised = _before_batch_norm(validation.evaluator.called or ())
         free = [slot.name for slot in slots if slot.name in fresh and slot.owners[-1] not in normalised]
         fresh = free if free or anchored else fresh
-    first = next(iter(evaluator.weight_layers()), None)
+    first = next(iter(validation.evaluator.weight_layers()), None)
     inputs = [slot.name for slot in slots if slot.owners[-1] is first and slot.name in fresh]
-    terms = {"L2": fresh, "FeatureLasso": inputs if isinstance(first, nn.Linear) else [], "L2SP": anchored}
+    has_features = isinstance(first, nn.Linear) and not validation.has_pixels()
+    terms = {"L2": fresh, "FeatureLasso": inputs if has_features else [], "L2SP": anchored}
     is_computed = hints.prunes or any(slot.computed for slot in slots)
+    # Adam moves a useless feature's weights as fast as any, unless the penalty competes with their gradient.
+    needs_gradient = is_computed or (terms["FeatureLasso"] and not is_sgd)
     return Choice(
-        "decoupled" if takes_decoupled_decay(optimizer) and not is_computed else "gradient",
+        "decoupled" if takes_decoupled_decay(optimizer) and not needs_gradient else "gradient",
         {kind: names for kind, names in terms.items() if names},
         {name: weights[name].detach() for name in anchored},
     )

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from .._core.checks import StoredState, check_state
 from .._core.evaluation import Loss
 from .._core.model.wrappers import reshard, unwrap
+from .._core.optimizers.families import takes_decoupled_decay
 from .._core.optimizers.wrappers import unwrap_optimizer
 from .._core.stored import FORMAT
 from ..hooks.handle import Handle
@@ -54,7 +55,7 @@ def regularize(
     ...     return nn.functional.mse_loss(model(batch[0]), batch[1])
     >>> validation = [(torch.randn(64, 6), torch.randn(64, 1))]
     >>> regularize(model, torch.optim.Adam(model.parameters()), validation, loss)
-    Handle(L2 + FeatureLasso (decoupled) with Auto, step=0, strength=0)
+    Handle(L2 + FeatureLasso (gradient) with Auto, step=0, strength=0)
     """
     return chosen_for(model, optimizer, Auto(validation, loss, EVERY), TrainerHints(), keep_best)
 
@@ -72,7 +73,7 @@ def chosen_for(
     reshard(unwrap(model))
     slots = trained_slots(unwrap(model), core, hints)
     validation = Validation(model, auto.validation, auto.loss)
-    choice = choose(slots, core, validation.evaluator, hints)
+    choice = choose(slots, core, validation, hints)
     return _Chosen(model, optimizer, Auto(validation, auto.loss, auto.every), keep_best, choice)
 
 
@@ -90,7 +91,7 @@ class _Chosen(Handle):
         penalty, auto = choice.penalty(), copy.copy(unstarted)
         hook = Regularizer(penalty, model, optimizer, choice.mode, auto)
         hook.mode.spares_untrained = True
-        hook.mode.period = EVERY if choice.mode == "decoupled" else 1
+        hook.mode.period = EVERY if takes_decoupled_decay(hook.optimizer) else 1
         copies = [term._reference for term in penalty.modules() if isinstance(term, L2SP)]
         hook.extra_state["choice"] = choice._replace(reference=copies[0] if copies else {})._asdict()
         if keep_best:

@@ -1,7 +1,6 @@
 """The rule by which `Auto` moves one term's λ. docs/auto.md explains it."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,15 +59,9 @@ class Search:
         drive += _relative(reading.shape_slope, self.shape_square)
         if underfits or not reading.omega_norm:
             drive = -_STRONGEST
-        ceiling = min(self.at_pull(_MOST_PULL) or self.strength, most)
+        # On full batches a term's pull settles at 1, so a lower ceiling would wear its λ down.
+        ceiling = min(self.at_pull(max(_MOST_PULL / terms, 1)) or self.strength, most)
         self.strength = min(max(self.strength * math.exp(_GAIN * drive), _OFF * self.first / 2), ceiling)
-
-
-def share_the_ceiling(searches: Collection[Search]) -> None:
-    """All terms together pull no harder than one may. At that limit, the one that helps more gains."""
-    if (total := sum(search.pull for search in searches)) > _MOST_PULL:
-        for search in searches:
-            search.strength *= _MOST_PULL / total if search.in_force else 1
 
 
 def _relative(slope: float, mean_square: float) -> float:

@@ -42,6 +42,7 @@ class Mode:
         ]
         self._reusing = [index for index, part in enumerate(plan.parts) if part.term.every > 1]
         self.is_caching = bool(self._reusing)
+        self._needs_sparse = isinstance(updater(self.optimizer), optim.SparseAdam)
 
     def phases(self) -> Phases:
         return Phases(self.add_value, self.add_gradient)
@@ -67,26 +68,29 @@ class Mode:
     def add_gradient(self, scaling: Scaling) -> None:
         if not self.spares_untrained:
             return self._add_gradient(scaling)
-        untrained = {p: None if p.grad is None else p.grad.to_dense() == 0 for p in self.plan.parameters}
+        # 1 where the data moves an entry. On a CPU this is three times as fast as a mask of booleans.
+        trained = {p: p.grad.to_dense().sgn().abs() for p in self.plan.penalised if p.grad is not None}
         self._add_gradient(scaling)
-        for parameter, mask in untrained.items():
-            if mask is None:
+        for parameter in self.plan.penalised:
+            if parameter not in trained:
                 parameter.grad = None
             elif parameter.grad is not None and not parameter.grad.is_sparse:
-                parameter.grad.masked_fill_(mask, 0)
+                parameter.grad.mul_(trained[parameter])
         return None
 
     def _add_gradient(self, scaling: Scaling) -> None:
         signs = self.gradient_scales(scaling)
         for batch in self.plan.batches:
+            targets: list[Tensor] = []
             for run in batch.runs:
                 if self.through_gradient(run.term):
-                    add_gradient(run, list(map(dense_gradient, batch.tensors)), signs[batch.group])
+                    targets = targets or list(map(dense_gradient, batch.tensors))
+                    add_gradient(run, targets, signs[batch.group])
         for parameter, gradient in self.indirect_gradients():
             add_scaled_(dense_gradient(parameter), gradient, signs[self.plan.group_of[id(parameter)]])
         for strength, group, parameters, gradients in self.reused_gradients():
             add_all_scaled_(list(map(dense_gradient, parameters)), gradients, strength * signs[group])
-        if isinstance(updater(self.optimizer), optim.SparseAdam) and self._touches_gradients():
+        if self._needs_sparse and self._touches_gradients():
             for parameter in self.plan.parameters:
                 if parameter.grad is not None and not parameter.grad.is_sparse:
                     parameter.grad = parameter.grad.to_sparse(1)
@@ -96,9 +100,8 @@ class Mode:
 
     def gradient_scales(self, scaling: Scaling) -> list[Scalar]:
         """What a gradient must be multiplied by to join each parameter group's."""
-        return [
-            scaling.gradient_scale * (-1 if g.get("maximize") else 1) for g in self.optimizer.param_groups
-        ]
+        scale = self.period * scaling.gradient_scale
+        return [-scale if group.get("maximize") else scale for group in self.optimizer.param_groups]
 
     def indirect_gradients(self) -> list[tuple[Tensor, Tensor]]:
         """λ∇Ω of whole-network terms and of weights that are computed from other parameters."""

@@ -88,6 +88,11 @@ class Plan:
         self._placements = [(batch.tensors[0], *_placement(batch.tensors[0])) for batch in self.batches]
         self.names = [part.name for part in self.parts]
         self.reads_whole_model = not all(part.term.is_by_site for part in self.parts)
+        chosen = {p for part in self.parts for slot in part.slots for p in slot.parameters.values()}
+        # Every parameter that some term can move.
+        self.penalised = [
+            p for p in self.parameters if p.requires_grad and (self.reads_whole_model or p in chosen)
+        ]
 
     def _selected(self) -> list[Part]:
         def estimation(effort: Effort, penalty: Penalty) -> Estimation:

@@ -31,12 +31,6 @@ class Run:
             sum(strength * value for strength, value in zip(self.given, omegas, strict=True)) / self.strength
         )
 
-    def penalised(self) -> list[Tensor]:
-        """Every parameter that some term can move."""
-        plan = self.mode.plan
-        selected = {p for part in plan.parts for slot in part.slots for p in slot.parameters.values()}
-        return [p for p in plan.parameters if p.requires_grad and (plan.reads_whole_model or p in selected)]
-
     def start_masks(self, masks: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Zeroes the flagged entries of each weight, and keeps them zero."""
         listener = Masks(self.hook)

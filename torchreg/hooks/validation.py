@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from .._core.batches import Batch, examples_in
 from .._core.evaluation import Evaluator, Loss
 from .._core.held_out import HeldOut
+from .._core.inputs import are_pixels, are_shifted, sample_of
 from .._core.model.wrappers import Model, as_model
-from .._core.inputs import are_shifted, sample_of
 from .replicas import Replicas
 
 
@@ -62,14 +62,14 @@ class Validation(HeldOut):
             self.stop_watching()
             self.batch_size = batch_size
 
-    @property
-    def input_width(self) -> int:
-        """The numbers in an example, as far as a sample has them."""
-        return next((sample.shape[1] for sample in self._samples if sample is not None), 0)
-
     def is_shifted(self) -> bool:
         """Whether its inputs differ from those of the first training batch."""
         return are_shifted(self._training_sample, self._samples)
+
+    def has_pixels(self) -> bool:
+        """The ranks vote, since they must choose the same terms."""
+        votes, ranks = self._summed([are_pixels([each for each in self._samples if each is not None]), 1])
+        return 2 * votes > ranks
 
     def probe_batch(self, position: int) -> Batch:
         """All examples come in turn, in batches no larger than training's."""
