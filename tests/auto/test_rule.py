@@ -8,9 +8,11 @@ import pytest
 
 import torchreg
 from benchmarks.suite import methods
+from benchmarks.suite.data import sines
 from benchmarks.suite.networks import dense
 from benchmarks.suite.tasks import TASKS
 from benchmarks.suite.training import loss, train
+from torchreg.auto import overfitting
 from torchreg.auto.overfitting import Check, Sample, lasts, overfits, underfits
 from torchreg.auto.search import Reading, Search
 
@@ -34,6 +36,7 @@ def growing(rate):
         pytest.param(history(loss=lambda t: 1 + (t > 20), gap=lambda t: 4 * (t > 20)), 500, True, id="quick"),
         pytest.param(history(gap=growing(1)), 500, False, id="noisier labels"),
         pytest.param(history(gap=growing(4)), 500, True, id="memorising"),
+        pytest.param(history(loss=lambda t: 1 + 9 * (t == 280), gap=growing(1)), 500, False, id="one spike"),
         pytest.param(history(steps=150, loss=growing(1)), 16, False, id="few examples"),
     ],
 )
@@ -68,7 +71,7 @@ def after(probes, scale=0.0, shape=0.0, underfits=False, search=None, terms=1):
     search, reading = search or Search(), Reading(scale, shape, omega_norm=2.0, pace=4.0)
     for _ in range(probes):
         search.observe(reading)
-        search.move(reading, underfits, terms=terms)
+        search.move(reading, 0.3, underfits, terms=terms)
     return search
 
 
@@ -82,6 +85,16 @@ def test_a_strength_starts_at_the_data_s_pull_leans_up_and_stops_at_twice():
 def test_a_term_that_harms_goes_off_and_can_come_back(reason):
     assert (search := after(100, **reason)).in_force == 0
     assert after(5, scale=0.01, search=search).in_force > 0
+
+
+def test_a_false_start_on_ample_data_is_taken_back(monkeypatch):
+    def line(*parts):
+        handles.append(torchreg.regularize(*parts, loss))
+
+    handles, task = [], replace(TASKS["tiny-validation"], data=sines, checks=1)
+    monkeypatch.setattr(overfitting, "overfits", lambda history, *_: history[-1].step > 150)
+    assert train(task, 0, line)["last"] < 1.1 * train(task, 0)["last"]
+    assert "steered since" in handles[0].report()
 
 
 def test_it_finds_the_features_that_matter():

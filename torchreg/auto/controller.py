@@ -168,7 +168,9 @@ class Auto(Controller, StrengthPolicy):
         for search, reading in zip(progress.terms.values(), readings, strict=True):
             search.observe(reading)
             if progress.overfit_at is not None:
-                search.move(reading, underfits, self._most(), len(readings))
+                search.move(
+                    reading, overfitting.lean(progress.history), underfits, self._most(), len(readings)
+                )
 
     def _overfits(self, examples: float) -> bool:
         history, checks, held_out = self._progress.history, self._progress.checks, self.held_out

@@ -13,6 +13,7 @@ _WIDENING, _WIDE = 0.9, 2.5  # noisier validation labels also widen the gap, but
 _MEMORISED, _LONG = 9.0, 10  # a gap that no shift explains, and a multiple of the best step
 _ENOUGH_EXAMPLES = 100
 _WINDOW, _WINDOWS, _SETBACK = 8, 8, 0.1
+_LEAN = 0.3  # in slopes of typical size
 
 
 class Sample(NamedTuple):
@@ -59,7 +60,8 @@ def overfits(
     before, recent = _last_losses(checks, step)
     if not (before and recent):
         return False
-    change = (fmean(recent) - fmean(before)) / (abs(fmean(before)) or math.inf)
+    # A spike raises the mean loss and not the lowest, so both must have moved.
+    change = min((level(recent) - level(before)) / (abs(level(before)) or math.inf) for level in (fmean, min))
     doubt = max(1.0, math.sqrt(_ENOUGH_EXAMPLES / examples))  # a few examples can stall by chance
     widening, width = (now.gap - early.gap) / doubt, (now.gap - history[0].gap) / doubt
     is_overconfident = now.overconfidence > 2 * _error([sample.overconfidence for sample in last])
@@ -96,6 +98,15 @@ def lasts(history: Sequence[Sample], checks: Sequence[Check]) -> bool:
         return True
     had_learnt = checks[0].loss - lowest.loss > 2 * _STALL * abs(checks[0].loss)
     return had_learnt and step > _LONG * lowest.step and recent - before > _RISE * abs(before)
+
+
+def lean(history: Sequence[Sample]) -> float:
+    """What to add to the slopes, which show only what a penalty gains in one step.
+
+    Its later gain comes from closing the gap. Where there is none, as after a false start, it only costs.
+    """
+    gap = fmean(sample.gap for sample in history[-2 * _WINDOW :])
+    return _LEAN * min(max(2 * gap - 1, -2), 1)
 
 
 def underfits(history: Sequence[Sample]) -> bool:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 _FIRST_PULL, _MOST_PULL = 1.0, 2.0  # of all terms together
 _GAIN = 0.2  # in ln λ per probe, at a slope of typical size
-_LEAN = 0.3  # one step ahead, a slope undervalues a penalty
 _STRONGEST = 2.0  # in slopes of typical size
 _OFF = 1 / 30  # of the first λ
 _MEMORY = 20  # probes
@@ -51,11 +50,13 @@ class Search:
     def at_pull(self, pull: float) -> float:
         return pull * self.pace / (self.omega_norm or math.inf)
 
-    def move(self, reading: Reading, underfits: bool, most: float = math.inf, terms: int = 1) -> None:
+    def move(
+        self, reading: Reading, lean: float, underfits: bool, most: float = math.inf, terms: int = 1
+    ) -> None:
         if not self.first:
             self.strength = self.first = min(self.at_pull(_FIRST_PULL / terms), most)
             return
-        drive = _relative(reading.scale_slope, self.scale_square) + _LEAN
+        drive = _relative(reading.scale_slope, self.scale_square) + lean
         drive += _relative(reading.shape_slope, self.shape_square)
         if underfits or not reading.omega_norm:
             drive = -_STRONGEST
