@@ -100,6 +100,7 @@ class Auto(Controller, StrengthPolicy):
             self.held_out = Validation(run.hook.given_model, self.validation, self.loss)
         if weights := run.mode.plan.penalised:  # a loss with no gradient fails now
             self.held_out.evaluator.gradient(self.held_out.batches[0].cut(_FULL_BATCH)[0].copy, weights)
+        self._has_flat_pixels = self.held_out.has_flat_pixels()
         self.held_out.watch_training()
 
     def finish(self) -> None:
@@ -169,7 +170,7 @@ class Auto(Controller, StrengthPolicy):
             search.observe(reading)
             if progress.overfit_at is not None:
                 search.move(
-                    reading, overfitting.lean(progress.history), underfits, self._most(), len(readings)
+                    reading, overfitting.lean(progress.history), underfits, self._most(search), len(readings)
                 )
 
     def _overfits(self, examples: float) -> bool:
@@ -182,13 +183,14 @@ class Auto(Controller, StrengthPolicy):
             return False
         return not self._progress.is_shifted or overfitting.lasts(history, checks)
 
-    def _most(self) -> float:
-        """A decay that comes only every few steps must take no more than a small part of a weight."""
+    def _most(self, search: Search) -> float:
+        """Limits on λ, beside the search's own."""
+        limits = [search.at_pull(1)] if self._has_flat_pixels else []  # a harder pull costs them accuracy
         optimizer, period = self.run.hook.optimizer, self.run.mode.period
-        if period == 1:
-            return math.inf
-        rate = max(float(decay_rate(optimizer, group)) for group in optimizer.param_groups)
-        return _LARGEST_DECAY / (2 * period * rate) if rate else math.inf
+        if period > 1:  # a decay that comes only every few steps must take only a small part of a weight
+            rate = max(float(decay_rate(optimizer, group)) for group in optimizer.param_groups)
+            limits.append(_LARGEST_DECAY / (2 * period * rate) if rate else math.inf)
+        return min(filter(None, limits), default=math.inf)
 
     def pulls(self) -> dict[str, float]:
         return {name: term.pull for name, term in self._progress.terms.items()}

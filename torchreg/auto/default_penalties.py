@@ -95,7 +95,7 @@ def choose(slots: list[Slot], optimizer: Optimizer, validation: Validation, hint
         fresh = free if free or anchored else fresh
     first = next(iter(validation.evaluator.weight_layers()), None)
     inputs = [slot.name for slot in slots if slot.owners[-1] is first and slot.name in fresh]
-    has_features = isinstance(first, nn.Linear) and not validation.has_pixels()
+    has_features = isinstance(first, nn.Linear) and not validation.has_flat_pixels()
     terms = {"L2": fresh, "FeatureLasso": inputs if has_features else [], "L2SP": anchored}
     is_computed = hints.prunes or any(slot.computed for slot in slots)
     # Adam moves a useless feature's weights as fast as any, unless the penalty competes with their gradient.

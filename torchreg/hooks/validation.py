@@ -66,8 +66,10 @@ class Validation(HeldOut):
         """Whether its inputs differ from those of the first training batch."""
         return are_shifted(self._training_sample, self._samples)
 
-    def has_pixels(self) -> bool:
-        """The ranks vote, since they must choose the same terms."""
+    def has_flat_pixels(self) -> bool:
+        """Whether pixels go straight into a dense layer. The ranks vote, since they must act alike."""
+        if not isinstance(next(iter(self.evaluator.weight_layers()), None), nn.Linear):
+            return False
         votes, ranks = self._summed([are_pixels([each for each in self._samples if each is not None]), 1])
         return 2 * votes > ranks
 
