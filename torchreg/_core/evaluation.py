@@ -38,6 +38,10 @@ class Evaluator:
         """Those that ran and have a weight matrix, in that order."""
         return [layer for layer in self.called or () if any(p.ndim > 1 for p in layer.parameters(False))]
 
+    def dense_first_layer(self) -> nn.Linear | None:
+        first = next(iter(self.weight_layers()), None)
+        return first if isinstance(first, nn.Linear) else None
+
     def _modules(self) -> list[nn.Module]:
         return list(self.model.modules()) if isinstance(self.model, nn.Module) else []
 

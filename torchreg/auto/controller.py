@@ -185,12 +185,14 @@ class Auto(Controller, StrengthPolicy):
 
     def _most(self, search: Search) -> float:
         """Limits on λ, beside the search's own."""
-        limits = [search.at_pull(1)] if self._has_flat_pixels else []  # a harder pull costs them accuracy
+        most = math.inf
+        if self._has_flat_pixels:  # a harder pull costs them accuracy
+            most = search.at_pull(1) or math.inf
         optimizer, period = self.run.hook.optimizer, self.run.mode.period
         if period > 1:  # a decay that comes only every few steps must take only a small part of a weight
             rate = max(float(decay_rate(optimizer, group)) for group in optimizer.param_groups)
-            limits.append(_LARGEST_DECAY / (2 * period * rate) if rate else math.inf)
-        return min(filter(None, limits), default=math.inf)
+            most = min(most, _LARGEST_DECAY / (2 * period * rate) if rate else math.inf)
+        return most
 
     def pulls(self) -> dict[str, float]:
         return {name: term.pull for name, term in self._progress.terms.items()}

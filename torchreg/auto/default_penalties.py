@@ -93,10 +93,9 @@ def choose(slots: list[Slot], optimizer: Optimizer, validation: Validation, hint
         normalised = _before_batch_norm(validation.evaluator.called or ())
         free = [slot.name for slot in slots if slot.name in fresh and slot.owners[-1] not in normalised]
         fresh = free if free or anchored else fresh
-    first = next(iter(validation.evaluator.weight_layers()), None)
+    first = validation.evaluator.dense_first_layer()
     inputs = [slot.name for slot in slots if slot.owners[-1] is first and slot.name in fresh]
-    has_features = isinstance(first, nn.Linear) and not validation.has_flat_pixels()
-    terms = {"L2": fresh, "FeatureLasso": inputs if has_features else [], "L2SP": anchored}
+    terms = {"L2": fresh, "FeatureLasso": [] if validation.has_flat_pixels() else inputs, "L2SP": anchored}
     is_computed = hints.prunes or any(slot.computed for slot in slots)
     # Adam moves a useless feature's weights as fast as any, unless the penalty competes with their gradient.
     needs_gradient = is_computed or (terms["FeatureLasso"] and not is_sgd)

@@ -68,7 +68,7 @@ class Validation(HeldOut):
 
     def has_flat_pixels(self) -> bool:
         """Whether pixels go straight into a dense layer. The ranks vote, since they must act alike."""
-        if not isinstance(next(iter(self.evaluator.weight_layers()), None), nn.Linear):
+        if self.evaluator.dense_first_layer() is None:
             return False
         votes, ranks = self._summed([are_pixels([each for each in self._samples if each is not None]), 1])
         return 2 * votes > ranks
