@@ -10,6 +10,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
+import torchreg
 from tests.auto.ridge import VAL, attached, batches, fit, loss, network
 
 GLOBALS = {}
@@ -116,3 +117,16 @@ def test_probes_get_rarer():
     )
     fit(model, optimizer, 2000)
     assert 60 < sum(calls) < 110
+
+
+def test_a_weight_of_several_pieces_is_measured_whole():
+    model = nn.Linear(1100, 1000, bias=False)
+    train, validation = ((torch.randn(8, 1100), torch.randn(8, 1000)) for _ in range(2))
+    optimizer = optim.SGD(model.parameters(), 0.0)
+    auto = torchreg.schedules.Auto([validation], loss, every=1)
+    torchreg.attach(torchreg.L2(), model, optimizer, schedule=auto)
+    loss(model, train).backward()
+    optimizer.step()
+    (held_out,) = torch.autograd.grad(loss(model, validation), model.weight)
+    gap = (held_out.double().square().sum() / model.weight.grad.double().square().sum()).log()
+    assert auto._progress.history[0].gap == pytest.approx(gap.item(), abs=1e-4)

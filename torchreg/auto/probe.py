@@ -1,11 +1,12 @@
 """What `Auto` measures on one validation batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from .._core.kernels.batching import CPU_PIECE, spans
 from .._core.optimizers.dispatch import Scaling
 from .._core.optimizers.families import decay_rate
 from .._core.tensors import Scalar, full_precision, gather, upcast
@@ -39,10 +40,7 @@ class Probe:
         for weights, omega_gradients in plan.unit_gradients(plan.parts[term], plan.parts[term].measuring):
             self._moved[term] += weights
             columns = [validation[p] for p in weights], map(self._descent, weights), omega_gradients, weights
-            parts = [_flat(part, p) for column in columns for part, p in zip(column, weights, strict=True)]
-            rows = torch.cat(parts).view(4, -1)
-            with full_precision(rows.device):
-                grams.append((rows @ rows.mH).real.to(self._loss.device))
+            grams += [gram.to(self._loss.device) for gram in _inner_products(columns, weights)]
         return torch.stack(grams)  # they are added up on the CPU, since some devices have no float64
 
     def _descent(self, weight: Tensor) -> Tensor | None:
@@ -108,9 +106,23 @@ class Probe:
         return total.cpu() / ranks, ranks
 
 
+def _inner_products(columns: Iterable[Iterable[Tensor | None]], weights: list[Tensor]) -> Iterator[Tensor]:
+    """A piece at a time, since joining the columns copies them, and one weight may be most of the model."""
+    pieces = [
+        [piece for part, p in zip(column, weights, strict=True) for piece in _flat(part, p).split(CPU_PIECE)]
+        for column in columns
+    ]
+    for span in spans(pieces[0]):
+        rows = torch.cat([upcast(piece) for column in pieces for piece in column[span]]).view(len(pieces), -1)
+        with full_precision(rows.device):
+            gram = (rows @ rows.mH).real
+        del rows  # before the next piece is joined
+        yield gram
+
+
 def _flat(part: Tensor | None, weight: Tensor) -> Tensor:
     part = gather(torch.zeros_like(weight) if part is None else part)
-    return upcast(part.to_dense() if part.is_sparse else part).flatten()
+    return (part.to_dense() if part.is_sparse else part).flatten()
 
 
 def _stride(weight: Tensor) -> int:
