@@ -204,8 +204,8 @@ def _advice(first: Point, earlier: Point, best: Point, last: Point) -> str:
         )
     if has_risen or is_wide(last):
         return (
-            "The model overfits: the gap has widened with training. Try torchreg.regularize(..., "
-            "keep_best=True), or the callback Regularize(keep_best=True)."
+            "The model overfits: the gap has widened with training. If the run has neither yet, try "
+            "torchreg.regularize(..., keep_best=True) or the callback Regularize(keep_best=True)."
         )
     if earlier.validation - last.validation > _CLEAR / 2 * abs(last.validation):
         return "The model underfits: both losses are close and still falling. Train for longer."
