@@ -154,16 +154,31 @@ def logistic(seed: int, train: int = 400, features: int = 200, flipped: float = 
 
 
 @cache
-def _fashion() -> tuple[Examples, Examples]:
+def _fashion(train: int, test: int) -> tuple[Examples, Examples]:
     source = from_torchvision("fashion-mnist", Path(os.environ.get("FASHION_MNIST", "data")))
     assert source.test is not None
-    return source.train[torch.arange(12_000)], source.test[torch.arange(4000)]
+    return source.train[torch.arange(train)], source.test[torch.arange(test)]
 
 
 def fashion(seed: int, train: int = 2000, side: int = 28) -> Parts:
-    pool, test = _fashion()
+    pool, test = _fashion(12_000, 4000)
     parts = [*_split(*pool, train, 1000, seed)[:2], test]
     return [(F.adaptive_avg_pool2d(x, side), y) for x, y in parts]
+
+
+def all_fashion(seed: int) -> Parts:
+    pool, test = _fashion(60_000, 10_000)
+    return [*_split(*pool, 55_000, 5000, seed)[:2], test]
+
+
+def shifted_and_flipped(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Each image moves by up to a pixel each way, and half of them are mirrored."""
+    side, count = images.shape[-1], len(images)
+    crops = F.pad(images, (1, 1, 1, 1), mode="replicate").unfold(2, side, 1).unfold(3, side, 1)
+    down, right = torch.randint(3, (2, count), generator=generator)
+    moved = crops[torch.arange(count), :, down, right]
+    is_mirrored = torch.rand(count, 1, 1, 1, generator=generator) < 0.5
+    return torch.where(is_mirrored.to(images.device), moved.flip(3), moved)
 
 
 def text(seed: int) -> Parts:

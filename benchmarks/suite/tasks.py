@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from torch import nn
+from torch import Generator, Tensor, nn
 
 from . import data, networks
 from .networks import dense, mlp
@@ -22,6 +22,8 @@ class Task:
     decay: float = 1.0  # where the search for the best weight decay begins
     overfits: bool = True
     checks: int = 50  # how often in a run early stopping looks at the validation loss
+    patience: int | None = None  # so many looks with no gain end the run, and half as many halve the rate
+    augment: Callable[[Tensor, Generator], Tensor] | None = None
 
 
 def _table(source: str, target: str, **options: object) -> Callable[[int], data.Parts]:
@@ -78,6 +80,20 @@ TASKS = {
     "sentences": Task(
         data.sentences, _fixed(networks.SentenceClassifier), 160, 16, 3e-4, cosine=True, decay=10, checks=8
     ),
+    "augmented-cnn": Task(
+        _small_fashion, _fixed(networks.batchnorm_cnn), 960, checks=30, augment=data.shifted_and_flipped
+    ),
+    "few-shot": Task(
+        partial(data.sentences, train=240, val=100),
+        _fixed(networks.SentenceClassifier),
+        180,
+        16,
+        3e-4,
+        decay=10,
+        checks=12,
+    ),
+    "early-stopped": Task(partial(_small_fashion, train=1280), steps=2000, checks=100, patience=6),
+    "all-fashion": Task(data.all_fashion, steps=6000, batch_size=128, lr=1e-3, decay=0.3, checks=15),
     "diamonds": Task(_table("ggplot2/diamonds", "price", train=45_000, val=2000), _narrow, overfits=False),
     "ample-classes": Task(partial(data.logistic, train=100_000, features=20), _narrow, overfits=False),
 }

@@ -28,12 +28,13 @@ def _batches(examples: Examples, size: int) -> list[Examples]:
     return list(zip(examples[0].split(size), examples[1].split(size), strict=True))
 
 
-def _shuffled_forever(examples: Examples, size: int, seed: int) -> Iterator[Examples]:
-    generator = torch.Generator().manual_seed(seed)
+def _shuffled_forever(examples: Examples, task: Task, seed: int) -> Iterator[Examples]:
+    generator, size = torch.Generator().manual_seed(seed), task.batch_size
     while True:
         order = torch.randperm(len(examples[0]), generator=generator)
         for rows in order[: len(order) // size * size].split(size):
-            yield examples[0][rows], examples[1][rows]
+            inputs = examples[0][rows]
+            yield task.augment(inputs, generator) if task.augment else inputs, examples[1][rows]
 
 
 @torch.no_grad()
@@ -68,17 +69,25 @@ def train(task: Task, seed: int, hook: Hook | None = None, decay: float = 0.0, d
     outputs = 1 if test[1].is_floating_point() else int(test[1].max()) + 1
     model = task.model(test[0][0].numel(), outputs).to(device)
     optimizer = _optimizer(task, model, decay)
-    rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, task.steps, 0 if task.cosine else task.lr)
+    rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, task.steps)
     ending = hook and hook(model, optimizer, _batches(val, task.batch_size))
-    best_val, best_state = _DIVERGED, copy.deepcopy(model.state_dict())
-    for step, batch in enumerate(islice(_shuffled_forever(training, task.batch_size, seed), task.steps), 1):
+    best_val, best_state, waited = _DIVERGED, copy.deepcopy(model.state_dict()), 0
+    for step, batch in enumerate(islice(_shuffled_forever(training, task, seed), task.steps), 1):
         optimizer.zero_grad()
         loss(model, batch).backward()
         optimizer.step()
-        rates.step()
-        is_check = not callable(ending) and step % (task.steps // task.checks) == 0
-        if is_check and (now := _scores(model, val)[0]) < best_val:
-            best_val, best_state = now, copy.deepcopy(model.state_dict())
+        if task.cosine:
+            rates.step()
+        if step % (task.steps // task.checks) or (callable(ending) and not task.patience):
+            continue
+        waited += 1
+        if (now := _scores(model, val)[0]) < best_val:
+            best_val, best_state, waited = now, copy.deepcopy(model.state_dict()), 0
+        if waited == task.patience:
+            break
+        if 2 * waited == task.patience:
+            for group in optimizer.param_groups:
+                group["lr"] /= 2
     last = _scores(model, test)
     if callable(ending):
         ending()
