@@ -4,12 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from . import schedules
+from ._core.handle import Handle
 from ._core.model.sites import Weight
 from ._core.optimizers.step_sizes import register_step_size
 from .auto.regularize import regularize
-from .curves import Curves
 from .hooks.constraint import constrain
-from .hooks.handle import Handle
 from .hooks.regularizer import attach
 from .hooks.zeros import keep_zeros
 from .lipschitz.bound import lipschitz_bound
@@ -35,6 +34,7 @@ from .penalties.prior import Prior
 from .penalties.reference import L2SP
 from .penalties.shrinkage import L1, L2, ElasticNet
 from .penalties.spectral import SpectralNorm
+from .validation.curves import Curves
 
 if TYPE_CHECKING:
     from .penalties.channels import ChannelLasso

@@ -8,18 +8,18 @@ from weakref import WeakSet
 from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from . import _trainer_state as stored
-from ._callbacks import Constraining, Core, Drawing, Regularizing
 from ._core.checks import State, check_choice
 from ._core.model.selection import Patterns
 from ._core.optimizers.wrappers import unwrap_optimizer
 from ._core.tensors import is_sharded
-from ._hugging_face import OutputTerm, TrainerHost, running_trainer
 from .hooks.controller import Schedule
 from .hooks.regularizer import Regularizer
 from .penalties.activity import check_on_tensors
 from .penalties.base import Penalty
 from .penalties.shrinkage import L2
+from .trainers import transformers_state as stored
+from .trainers.callbacks import Constraining, Core, Drawing, Regularizing
+from .trainers.transformers_host import OutputTerm, TrainerHost, running_trainer
 
 __all__ = ["Constrain", "Curves", "Regularize"]
 

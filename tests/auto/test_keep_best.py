@@ -20,8 +20,8 @@ from tests.auto.test_callback import TRAINING, VALIDATION, Task
 from tests.lightning_support import trainer
 from tests.support import assert_same_weights, saved_and_loaded
 from torchreg.lightning import Regularize
-from torchreg.lightning._features import validates_next
 from torchreg.schedules import TargetSparsity
+from torchreg.trainers.lightning_features import validates_next
 
 
 def start(keep_best=True, loss=loss, lr=0.01):

@@ -176,7 +176,7 @@ def test_fabric_in_true_half_precision():
 def test_the_trainer_on_two_gpus_probes_one_loss(tmp_path):
     fitter = transformers_support.trainer(tmp_path, model=transformers_support.Regression())
     fitter.args._n_gpu = 2
-    host = torchreg._hugging_face.TrainerHost(fitter)
+    host = torchreg.trainers.transformers_host.TrainerHost(fitter)
     batch = torch.utils.data.default_collate(transformers_support.TEXTS[:4])
     assert_close(host.loss(None, True)(fitter.model, batch), fitter.model(**batch)["loss"])
 

@@ -15,9 +15,14 @@ def in_lightning(steps, penalty=None, **options):
 
 
 def in_the_trainer(folder, steps, resume=None, **penalty):
-    callbacks = torchreg.transformers.Regularize(keep_best=True, **penalty), torchreg.transformers.Curves(None)
+    callbacks = (
+        torchreg.transformers.Regularize(keep_best=True, **penalty),
+        torchreg.transformers.Curves(None),
+    )
     options = {"eval_strategy": "steps", "eval_steps": 3, "max_steps": steps, "learning_rate": 0.5}
-    fitter = transformers_support.trainer(folder, *callbacks, model=transformers_support.Regression(), **options)
+    fitter = transformers_support.trainer(
+        folder, *callbacks, model=transformers_support.Regression(), **options
+    )
     fitter.train(resume)
     return fitter, callbacks
 

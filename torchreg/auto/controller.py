@@ -14,10 +14,10 @@ from .._core.tensors import outside_autograd
 from ..hooks.controller import Context, Controller
 from ..hooks.run import Run
 from ..hooks.strength import StrengthPolicy
-from ..hooks.validation import Validation
 from . import overfitting
 from .overfitting import Check, Sample
 from .probe import Probe
+from .probe_data import Validation
 from .progress import Progress
 from .search import Reading, Search
 

@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
+from .._core.hook import NoWeights
 from .._core.linalg.operators import fixed_block
 from .._core.model.selection import Catalogue, Selector
 from .._core.model.slots import Slot
 from .._core.optimizers.families import takes_decoupled_decay
 from .._core.optimizers.wrappers import updater
 from .._core.tensors import full_precision, gather, upcast
-from ..hooks.hook import NoWeights
-from ..hooks.validation import Validation
 from ..penalties.base import Penalty, Sum
 from ..penalties.features import FeatureLasso
 from ..penalties.reference import L2SP
 from ..penalties.shrinkage import L2
+from .probe_data import Validation
 
 _TRAINED = 1.4  # of the largest singular value that random entries of the same size would have
 _SMALLEST_SIDE = 8

@@ -8,16 +8,16 @@ from torch.optim import Optimizer
 
 from .._core.checks import StoredState, check_state
 from .._core.evaluation import Loss
+from .._core.handle import Handle
 from .._core.model.wrappers import reshard, unwrap
 from .._core.optimizers.families import takes_decoupled_decay
 from .._core.optimizers.wrappers import unwrap_optimizer
 from .._core.stored import FORMAT
-from ..hooks.handle import Handle
 from ..hooks.regularizer import Regularizer
-from ..hooks.validation import Validation
 from ..penalties.reference import L2SP
 from .controller import Auto
 from .default_penalties import Choice, TrainerHints, choose, trained_slots
+from .probe_data import Validation
 
 EVERY = 4
 

@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._core.checks import State, StoredState, check_choice, check_number
+from .._core.handle import Handle
+from .._core.hook import Hook
 from .._core.model.sites import Site
 from .._core.model.wrappers import Model
 from .._core.optimizers.dispatch import Phases, Scaling
@@ -13,8 +15,6 @@ from .._core.terms.balls import fill
 from .._core.terms.stacks import unstacked
 from .._core.terms.term import Term
 from ..penalties.base import Penalty, Use, check_penalty
-from .handle import Handle
-from .hook import Hook
 from .plan import Plan, refuse_computed
 from .residuals import write_towards_zero
 

@@ -9,11 +9,11 @@ from torch import Tensor, optim
 
 from .._core.optimizers.dispatch import Phases, Scaling
 from .._core.optimizers.wrappers import updater
+from .._core.replicas import Replicas
 from .._core.tensors import Scalar, add_all_scaled_, add_scaled_, is_sharded, placed_like
 from .._core.terms.term import Groups, Term
 from .gradient_cache import GradientCache
 from .plan import Plan, TermSites, gradients_of, indirect_omega, is_indirect, omega
-from .replicas import Replicas
 from .residuals import Residuals
 
 

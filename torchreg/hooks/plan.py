@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._core.checks import StoredState
+from .._core.hook import NoWeights, StillFrozen
 from .._core.kernels.batching import spans
 from .._core.linalg.effort import Effort
 from .._core.model.selection import Catalogue
@@ -20,7 +21,6 @@ from .._core.tensors import full_precision, outside_autograd, share_of_zeros, up
 from .._core.terms.memory import Estimation, Kept
 from .._core.terms.term import Groups, Term
 from ..penalties.base import Penalty, Use
-from .hook import NoWeights, StillFrozen
 
 
 class Part(NamedTuple):

@@ -10,25 +10,25 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._core.checks import State, StoredState, check_choice, check_state
+from .._core.handle import Handle
+from .._core.hook import Hook
 from .._core.kernels.device import is_capturing
 from .._core.model.wrappers import Model
 from .._core.optimizers.dispatch import Phase, Phases, Scaling
+from .._core.replicas import Replicas
 from .._core.stored import FORMAT, owner_of
+from ..auto.probe_data import Validation
 from ..penalties.base import Penalty, check_penalty
+from ..validation.best import BestWeights
 from . import advice
-from .best import BestWeights
 from .collapse import CollapseMonitor
 from .controller import Controller, Schedule, check_schedule, policy_of
 from .decoupled import Cautious, Decoupled
 from .gradient_cache import GradientCache
-from .handle import Handle
-from .hook import Hook
 from .modes import Gradient
 from .plan import Plan
 from .proximal import Proximal
-from .replicas import Replicas
 from .run import Run
-from .validation import Validation
 from .zeros import Masks
 
 MODES = {mode.name: mode for mode in (Gradient, Decoupled, Proximal)}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from .hook import Hook
+from .._core.hook import Hook
 from .modes import Mode
 from .zeros import Masks
 

@@ -6,12 +6,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._core.checks import State, StoredState, check_state
+from .._core.handle import Handle
+from .._core.hook import Hook, NoWeights
 from .._core.model.wrappers import Model, parameters_by_name, reshard
 from .._core.optimizers.dispatch import Phases, Scaling
 from .._core.stored import FORMAT, owner_of
 from .._core.tensors import gather, local, shard_like, share_of_zeros
-from .handle import Handle
-from .hook import Hook, NoWeights
 
 
 def keep_zeros(model: Model, optimizer: Optimizer) -> Handle:

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from .._core.batches import Batch, examples_in
 from .._core.evaluation import Evaluator, Loss
-from .._core.held_out import HeldOut
-from .._core.inputs import are_pixels, are_shifted, sample_of
 from .._core.model.wrappers import Model, as_model
-from .replicas import Replicas
+from .._core.replicas import Replicas
+from ..validation.held_out import HeldOut
+from .inputs import are_pixels, are_shifted, sample_of
 
 
 class Validation(HeldOut):

@@ -9,7 +9,7 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._core.model.wrappers import Resolved
+from .model.wrappers import Resolved
 
 
 class Replicas:

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._core.checks import State, StoredState, check_count, check_state
-from .._core.kernels.device import Deferred
-from .._core.model.wrappers import Model, as_model, refuse_deepspeed
-from .._core.optimizers.dispatch import Dispatcher, Phases, Scaling
-from .._core.optimizers.families import warn_of_assumptions
-from .._core.optimizers.wrappers import unwrap_optimizer
-from .._core.stored import FORMAT, upgraded
+from .checks import State, StoredState, check_count, check_state
+from .kernels.device import Deferred
+from .model.wrappers import Model, as_model, refuse_deepspeed
+from .optimizers.dispatch import Dispatcher, Phases, Scaling
+from .optimizers.families import warn_of_assumptions
+from .optimizers.wrappers import unwrap_optimizer
+from .stored import FORMAT, upgraded
 
 
 class NoWeights(ValueError):

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from torch import distributed, nn
 
-from ._core.checks import State, StoredState, check_count, check_state
-from ._core.evaluation import Evaluator, Loss
-from ._core.held_out import HeldOut
-from ._core.stored import CURVES_FORMAT
-from ._core.tensors import is_sharded
+from .._core.checks import State, StoredState, check_count, check_state
+from .._core.evaluation import Evaluator, Loss
+from .._core.stored import CURVES_FORMAT
+from .._core.tensors import is_sharded
+from .held_out import HeldOut
 
 _CLEAR, _WIDE = 0.05, 0.15  # shares of the validation loss: a rise or a fall, and a gap
 

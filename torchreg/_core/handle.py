@@ -2,9 +2,9 @@
 
 from typing import NoReturn, Self
 
-from .._core.checks import State, StoredState
-from .._core.stored import Unpickled
+from .checks import State, StoredState
 from .hook import Hook
+from .stored import Unpickled
 
 
 class Detached(Unpickled):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .batches import first_tensor
+from .._core.batches import first_tensor
 
 _MOST = 256  # rows and columns of a sample
 _DIFFERENT = 4.0  # a mean squared z-score, which is 1 where both are drawn alike

@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 from torch.optim import Optimizer
 
-from ._core.checks import State, check_state
-from ._core.stored import CALLBACK_FORMAT, CURVES_FORMAT
-from .curves import Point
-from .hooks.hook import Hook
+from .._core.checks import State, check_state
+from .._core.hook import Hook
+from .._core.stored import CALLBACK_FORMAT, CURVES_FORMAT
+from ..validation.curves import Point
 
 _FILE = "torchreg.pt"
 

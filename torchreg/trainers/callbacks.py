@@ -9,23 +9,23 @@ from typing import ClassVar, Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._core.checks import State, check_count
-from ._core.evaluation import Loss
-from ._core.model.wrappers import unwrap
-from ._core.stored import Unpickled
-from .auto import regularize as chosen
-from .auto.default_penalties import TrainerHints
-from .curves import Curves
-from .hooks import constraint, regularizer
-from .hooks.best import BestWeights
-from .hooks.controller import Schedule
-from .hooks.handle import Handle
-from .hooks.hook import Hook, NoWeights, StillFrozen
-from .hooks.regularizer import Regularizer
-from .hooks.replicas import Replicas
-from .hooks.validation import Validation
-from .penalties.base import Penalty
-from .schedules import Auto, Controller
+from .._core.checks import State, check_count
+from .._core.evaluation import Loss
+from .._core.handle import Handle
+from .._core.hook import Hook, NoWeights, StillFrozen
+from .._core.model.wrappers import unwrap
+from .._core.replicas import Replicas
+from .._core.stored import Unpickled
+from ..auto import regularize as chosen
+from ..auto.default_penalties import TrainerHints
+from ..auto.probe_data import Validation
+from ..hooks import constraint, regularizer
+from ..hooks.controller import Schedule
+from ..hooks.regularizer import Regularizer
+from ..penalties.base import Penalty
+from ..schedules import Auto, Controller
+from ..validation.best import BestWeights
+from ..validation.curves import Curves
 
 
 class Host(Protocol):

@@ -19,7 +19,7 @@ from .._core.batches import Batch, check_batches, own_reader
 from .._core.evaluation import Loss
 from .._core.model.preserve import preserve_state
 from .._core.model.running import own_randomness
-from . import _features
+from . import lightning_features as _features
 
 _BATCH_INDEX = 1  # a first batch often gets extra work, such as plots
 _SPLIT = re.compile(r"(?i)^val(id(ation)?)?[_/ .-]|[_/ .-]val(id(ation)?)?$")

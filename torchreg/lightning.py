@@ -7,13 +7,13 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._callbacks import Constraining, Core, Drawing, Regularizing
-from .._core.checks import State, check_state
-from .._core.model.wrappers import refuse_sharding
-from .._core.stored import CALLBACK_FORMAT, CURVES_FORMAT
-from ..auto.controller import Auto
-from . import _features
-from ._host import LightningHost
+from ._core.checks import State, check_state
+from ._core.model.wrappers import refuse_sharding
+from ._core.stored import CALLBACK_FORMAT, CURVES_FORMAT
+from .auto.controller import Auto
+from .trainers import lightning_features as _features
+from .trainers.callbacks import Constraining, Core, Drawing, Regularizing
+from .trainers.lightning_host import LightningHost
 
 __all__ = ["Constrain", "Curves", "Regularize"]
 

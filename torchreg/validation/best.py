@@ -14,8 +14,8 @@ from .._core.optimizers.dispatch import Phases, Scaling
 from .._core.optimizers.schedule_free import is_schedule_free
 from .._core.stored import owner_of
 from .._core.tensors import is_sharded, outside_autograd, upcast
-from .strength import StrengthPolicy
-from .validation import Validation
+from ..auto.probe_data import Validation
+from ..hooks.strength import StrengthPolicy
 
 _EVERY, _WINDOW = 2, 0.15  # the average moves every second step, and covers the last 15% of the run
 _SMALL_BUFFER, _SAMPLE = 1 << 16, 256

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import distributed
 
-from .batches import Batch, take
-from .evaluation import Evaluator
-from .tensors import is_sharded
+from .._core.batches import Batch, take
+from .._core.evaluation import Evaluator
+from .._core.tensors import is_sharded
 
 _LARGE = 1_000_000  # parameters; such a model's checks are smaller and rarer, since its steps are dear
 

@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
+from .._core.hook import Hook
 from .._core.model.wrappers import parameters_by_name
 from ..auto.default_penalties import TrainerHints
-from ..hooks.hook import Hook
 from ..hooks.regularizer import Regularizer
 
 _AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")

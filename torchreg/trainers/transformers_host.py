@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from ._core.batches import examples_in
-from ._core.checks import State
-from ._core.evaluation import Loss
-from ._core.model.preserve import own_attributes
-from ._core.model.selection import Patterns
-from ._core.tensors import add_up
-from .auto.default_penalties import TrainerHints
-from .penalties.activity import Activity
-from .penalties.base import Penalty
+from .._core.batches import examples_in
+from .._core.checks import State
+from .._core.evaluation import Loss
+from .._core.model.preserve import own_attributes
+from .._core.model.selection import Patterns
+from .._core.tensors import add_up
+from ..auto.default_penalties import TrainerHints
+from ..penalties.activity import Activity
+from ..penalties.base import Penalty
 
 
 def running_trainer() -> tuple[Trainer, str | None]:
