@@ -13,7 +13,6 @@ from ._core.model.selection import Patterns
 from ._core.optimizers.wrappers import unwrap_optimizer
 from ._core.tensors import is_sharded
 from .hooks.controller import Schedule
-from .hooks.regularizer import Regularizer
 from .penalties.activity import check_on_tensors
 from .penalties.base import Penalty
 from .penalties.shrinkage import L2
@@ -108,8 +107,7 @@ class _Adapter(Core, TrainerCallback):
 
     def _forget_a_dense_best(self, state: TrainerState) -> None:
         """A checkpoint from before the target was reached must not be loaded at the end."""
-        hooks = [hook for hook in self._hooks().values() if isinstance(hook, Regularizer)]
-        if not all(hook.policy.is_on_target() for hook in hooks):
+        if not all(hook.limits().are_met for hook in self._hooks().values()):
             self._off_target_at = state.global_step
         if (state.best_global_step or 0) <= self._off_target_at:
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None

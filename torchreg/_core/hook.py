@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 from .checks import State, StoredState, check_count, check_state
 from .kernels.device import Deferred
 from .model.wrappers import Model, as_model, refuse_deepspeed
-from .optimizers.dispatch import Dispatcher, Phases, Scaling
+from .optimizers.dispatch import Dispatcher, Listener, Scaling
 from .optimizers.families import warn_of_assumptions
 from .optimizers.wrappers import unwrap_optimizer
+from .replicas import Replicas
 from .stored import FORMAT, upgraded
 
 
@@ -23,13 +24,13 @@ class StillFrozen(NoWeights):
     """Some of them are frozen, and may join it later."""
 
 
-class Hook:
+class Hook(Listener):
     """A subclass calls `listen` once it is set up, and `begin_step` names the phases that it acts in."""
 
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
         refuse_deepspeed(model)
         self.model, self._stack = as_model(model), unwrap_optimizer(optimizer)
-        self.given_model = model if isinstance(model, nn.Module) else self.model  # with its wrappers
+        self.replicas = Replicas(model if isinstance(model, nn.Module) else self.model)
         self.optimizer, self.wrappers = self._stack
         self.dispatcher = Dispatcher.of(self.optimizer)
         self.paused = False
@@ -107,9 +108,6 @@ class Hook:
 
     def _load(self, state: StoredState) -> None:
         """Loads a subclass's share of the state, or raises before changing anything."""
-
-    def begin_step(self, scaling: Scaling) -> Phases | None:
-        raise NotImplementedError
 
     def count_step(self, scaling: Scaling) -> None:
         if isinstance(scaling.taken, torch.Tensor):

@@ -12,28 +12,40 @@ from torch.nn.parallel import DistributedDataParallel
 from .model.wrappers import Resolved
 
 
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 class Replicas:
-    def __init__(self, model: Resolved) -> None:
-        self._model = model
+    def __init__(self, given: Resolved) -> None:
+        """`given` is the model with the wrappers that the user passed."""
+        self.given = given
 
     @cached_property
     def group(self) -> "distributed.ProcessGroup | None":
-        """That of the DDP around the model. A module does not know its wrapper, so it is searched for."""
-        if not (
-            isinstance(self._model, nn.Module) and distributed.is_available() and distributed.is_initialized()
-        ):
+        """That of the DDP around the model. If it was not passed, only a search can find it."""
+        if not (isinstance(self.given, nn.Module) and is_distributed()):
             return None
-        own = set(map(id, self._model.parameters()))
-        for item in gc.get_objects():
-            if issubclass(type(item), DistributedDataParallel) and not own.isdisjoint(
-                map(id, item.parameters())
-            ):
-                return item.process_group
-        return None
+        own = set(map(id, self.given.parameters()))
+        return self.declared() or next(
+            (
+                item.process_group
+                for item in gc.get_objects()
+                if issubclass(type(item), DistributedDataParallel)
+                and not own.isdisjoint(map(id, item.parameters()))
+            ),
+            None,
+        )
+
+    def declared(self) -> "distributed.ProcessGroup | None":
+        """That of a DDP that was passed."""
+        modules = self.given.modules() if isinstance(self.given, nn.Module) else ()
+        return next(
+            (each.process_group for each in modules if isinstance(each, DistributedDataParallel)), None
+        )
 
     def group_or_world(self) -> "distributed.ProcessGroup | None":
-        is_distributed = distributed.is_available() and distributed.is_initialized()
-        return (self.group or distributed.group.WORLD) if is_distributed else None
+        return (self.group or distributed.group.WORLD) if is_distributed() else None
 
     def forget(self) -> None:
         vars(self).pop("group", None)
@@ -41,7 +53,7 @@ class Replicas:
     @contextmanager
     def with_equal_buffers(self) -> Iterator[None]:
         """Lends every rank the first one's running statistics, which an Ω of the whole network may read."""
-        buffers = list(self._model.buffers()) if self.group and isinstance(self._model, nn.Module) else []
+        buffers = list(self.given.buffers()) if self.group and isinstance(self.given, nn.Module) else []
         buffers = [buffer.data for buffer in buffers if buffer.is_floating_point()]
         if not (buffers and self.group):
             yield

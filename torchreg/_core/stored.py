@@ -34,6 +34,9 @@ def owner_of(name: str, stored: Tensor, parameters: Mapping[str, Tensor]) -> Ten
 
 def upgraded(state: StoredState, model: Resolved, optimizer: Optimizer) -> StoredState:
     """A handle's tensors belong to parameters by name. Format 1 had their positions."""
+    if "needs" in state:  # up to release 0.3, these lay beside the controller's state
+        rounds = {"needs": state["needs"], "has_landed": not state["factor"]}
+        state = {**state, "controller": {**state["controller"], **rounds}}
     if state["format"] == FORMAT:
         return state
     stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}

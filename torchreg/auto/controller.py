@@ -12,8 +12,7 @@ from .._core.optimizers.dispatch import Phase, Scaling
 from .._core.optimizers.families import decay_rate
 from .._core.tensors import outside_autograd
 from ..hooks.controller import Context, Controller
-from ..hooks.run import Run
-from ..hooks.strength import StrengthPolicy
+from ..hooks.modes import Mode
 from . import overfitting
 from .overfitting import Check, Sample
 from .probe import Probe
@@ -27,7 +26,7 @@ _LARGEST_DECAY = 0.3  # of a weight, in one go
 _AMPLE = 10  # examples for each weight
 
 
-class Auto(Controller, StrengthPolicy):
+class Auto(Controller):
     """Finds each term's λ during training, from the gradient of the validation loss.
 
     The penalty stays off until the model overfits, and a term that does not help is turned off again. Its
@@ -60,8 +59,8 @@ class Auto(Controller, StrengthPolicy):
     True
     """
 
-    is_constant, reads_whole_model, label = False, True, " with Auto"
-    collapse_advice = "The validation data asks for that, so the inputs may say nothing about its targets."
+    _sets_each_term = True
+    _collapse_advice = "The validation data asks for that, so the inputs may say nothing about its targets."
 
     def __init__(
         self, validation: Iterable[object] | None = None, loss: Loss | None = None, every: int = 8
@@ -73,56 +72,48 @@ class Auto(Controller, StrengthPolicy):
         self.validation, self.loss, self.every = validation, loss, check_count("every", every)
 
     def start(self, context: Context) -> float:
-        raise TypeError(
-            "Auto gives each term its own λ. Pass Auto itself as the schedule of torchreg.attach."
-        )
-
-    update = start
-
-    def _policy(self) -> StrengthPolicy:
-        return self
-
-    def bind(self, run: Run) -> None:
+        if context._reach is None or context._reach.controller is not self:
+            raise TypeError(
+                "Auto gives each term its own λ. Pass Auto itself as the schedule of torchreg.attach."
+            )
         if self.validation is None or self.loss is None:
             raise ValueError(
                 "Outside a callback, Auto needs both validation data and a loss, as in "
                 "Auto(val_loader, lambda model, batch: criterion(model(batch[0]), batch[1]))."
             )
-        if run.strength == 0:
+        if context.strength == 0:
             raise ValueError(
                 "The penalty's strength is 0, which turns it off. Leave it out, and Auto sets it."
             )
-        self.run, self._progress = run, Progress()
+        self._mode, self._progress = context._reach.mode, Progress()
         self._probe: Probe | None = None
         if isinstance(self.validation, Validation):  # `regularize` has read it, to choose the terms
             self.held_out = self.validation
         else:
-            self.held_out = Validation(run.hook.given_model, self.validation, self.loss)
-        if weights := run.mode.plan.penalised:  # a loss with no gradient fails now
+            self.held_out = Validation(self._mode.replicas.given, self.validation, self.loss)
+        if weights := self._mode.plan.penalised:  # a loss with no gradient fails now
             self.held_out.evaluator.gradient(self.held_out.batches[0].cut(_FULL_BATCH)[0].copy, weights)
         self._has_flat_pixels = self.held_out.has_flat_pixels()
         self.held_out.watch_training()
+        return 1.0
 
-    def finish(self) -> None:
+    def _finish(self, step: int, factor: float) -> None:
         self.held_out.stop_watching()
 
-    def strengths(self) -> list[float]:
-        terms, pairs = self._progress.terms, zip(self.run.mode.plan.names, self.run.given, strict=True)
+    def _strengths(self, mode: Mode, factor: float) -> list[float]:
+        terms, pairs = self._progress.terms, zip(mode.plan.names, mode.given, strict=True)
         return [terms[name].in_force if given and name in terms else 0.0 for name, given in pairs]
 
-    def factor(self) -> float:
-        return sum(self.strengths()) / (sum(self.run.given) or 1)
-
-    def is_idle(self, step: int) -> bool:
+    def _is_idle(self, step: int) -> bool:
         if step >= self._progress.next_probe:
             return False
         if self._progress.overfit_at is None:
             return step + 1 < self.held_out.due
-        return bool(step % self.run.mode.period)
+        return bool(step % self._mode.period)
 
-    def before_step(self, scaling: Scaling) -> Phase | None:
+    def _before_step(self, mode: Mode, scaling: Scaling) -> Phase | None:
         self._probe, progress = None, self._progress
-        if self.run.hook.step < progress.next_probe or not (weights := self.run.mode.plan.penalised):
+        if mode.step < progress.next_probe or not (weights := self._mode.plan.penalised):
             return None
         self.held_out.stop_watching()
         self._batch = self.held_out.probe_batch(progress.position)
@@ -130,18 +121,17 @@ class Auto(Controller, StrengthPolicy):
             loss, gradients = self.held_out.evaluator.gradient(self._batch.copy, weights, progress.loss_scale)
             by_weight = dict(zip(weights, gradients, strict=True))
             scales = progress.loss_scale, scaling.gradient_scale
-            self._probe = Probe(self.run, loss.to(weights[0].device), by_weight, scales)
+            self._probe = Probe(mode, loss.to(weights[0].device), by_weight, scales)
         return self._probe.before_update
 
-    def after_step(self, scaling: Scaling) -> None:
-        probe, self._probe, step = self._probe, None, self.run.hook.step
-        if not (scaling.taken and self.run.strength):
-            return
+    def update(self, context: Context) -> float:
+        probe, self._probe, step = self._probe, None, context.step
         if self._progress.overfit_at is None and self.held_out.is_due(step):  # checks only tell when to start
-            with outside_autograd(), self.run.mode.replicas.with_equal_buffers():
+            with outside_autograd(), self._mode.replicas.with_equal_buffers():
                 self._progress.checks.append(Check(step, self.held_out.check(step)["loss"]))
         if probe is not None:
             self._finish_probe(probe)
+        return 1.0
 
     def _finish_probe(self, probe: Probe) -> None:
         progress, held_out = self._progress, self.held_out
@@ -162,7 +152,7 @@ class Auto(Controller, StrengthPolicy):
     def _learn(self, sample: Sample, readings: list[Reading], examples: float) -> None:
         progress = self._progress
         progress.failures, progress.history = 0, overfitting.worth_keeping([*progress.history, sample])
-        progress.terms = {name: progress.terms.get(name, Search()) for name in self.run.mode.plan.names}
+        progress.terms = {name: progress.terms.get(name, Search()) for name in self._mode.plan.names}
         if progress.overfit_at is None and self._overfits(examples):
             progress.overfit_at = sample.step
         underfits = progress.overfit_at is not None and overfitting.underfits(progress.history)
@@ -175,7 +165,7 @@ class Auto(Controller, StrengthPolicy):
 
     def _overfits(self, examples: float) -> bool:
         history, checks, held_out = self._progress.history, self._progress.checks, self.held_out
-        weights = sum(p.numel() for p in self.run.mode.plan.parameters if p.requires_grad)
+        weights = sum(p.numel() for p in self._mode.plan.parameters if p.requires_grad)
         if (held_out.batch_size or 0) >= _AMPLE * weights:
             return False  # on full batches the training gradient vanishes, however ample the data is
         is_linear = len(held_out.evaluator.weight_layers()) == 1
@@ -188,23 +178,17 @@ class Auto(Controller, StrengthPolicy):
         most = math.inf
         if self._has_flat_pixels:  # a harder pull costs them accuracy
             most = search.at_pull(1) or math.inf
-        optimizer, period = self.run.hook.optimizer, self.run.mode.period
+        optimizer, period = self._mode.optimizer, self._mode.period
         if period > 1:  # a decay that comes only every few steps must take only a small part of a weight
             rate = max(float(decay_rate(optimizer, group)) for group in optimizer.param_groups)
             most = min(most, _LARGEST_DECAY / (2 * period * rate) if rate else math.inf)
         return most
 
-    def pulls(self) -> dict[str, float]:
+    def _pulls(self) -> dict[str, float]:
         return {name: term.pull for name, term in self._progress.terms.items()}
 
-    def report(self) -> list[str]:
+    def _report(self, factor: float) -> list[str]:
         return [*self._progress.report(), *self.held_out.remarks()]
-
-    def handle_state(self) -> State:
-        return {"factor": 1.0, "controller": self.state_dict()}
-
-    def load_handle_state(self, state: StoredState) -> None:
-        self.load_state_dict(state["controller"])
 
     def state_dict(self) -> State:
         self._progress.batch_size = self.held_out.batch_size

@@ -10,7 +10,7 @@ from .._core.kernels.batching import CPU_PIECE, spans
 from .._core.optimizers.dispatch import Scaling
 from .._core.optimizers.families import decay_rate
 from .._core.tensors import Scalar, full_precision, gather, upcast
-from ..hooks.run import Run
+from ..hooks.modes import Mode
 from .overfitting import Sample
 from .search import Reading
 
@@ -24,19 +24,19 @@ class Probe:
     """Begins before the optimizer's update and ends after it."""
 
     def __init__(
-        self, run: Run, loss: Tensor, gradients: dict[Tensor, Tensor | None], scales: tuple[Scalar, Scalar]
+        self, mode: Mode, loss: Tensor, gradients: dict[Tensor, Tensor | None], scales: tuple[Scalar, Scalar]
     ) -> None:
         """`gradients` are the validation loss's. `scales` are the factors on those and on training's."""
-        self._run, self._step, self._loss, self._scales = run, run.hook.step, loss, scales
-        self._groups = {p: group for group in run.hook.optimizer.param_groups for p in group["params"]}
-        self._moved: list[list[Tensor]] = [[] for _ in run.given]
+        self._mode, self._step, self._loss, self._scales = mode, mode.step, loss, scales
+        self._groups = {p: group for group in mode.optimizer.param_groups for p in group["params"]}
+        self._moved: list[list[Tensor]] = [[] for _ in mode.given]
         self._grams = [self._gram(term, gradients) for term in range(len(self._moved))]
         self._before: dict[Tensor, Tensor] = {}
 
     def _gram(self, term: int, validation: dict[Tensor, Tensor | None]) -> Tensor:
         """The inner products of the validation gradient, the training gradient, ∇Ω and the weights."""
         grams = [torch.zeros(4, 4, device=self._loss.device)]
-        plan = self._run.mode.plan
+        plan = self._mode.plan
         for weights, omega_gradients in plan.unit_gradients(plan.parts[term], plan.parts[term].measuring):
             self._moved[term] += weights
             columns = [validation[p] for p in weights], map(self._descent, weights), omega_gradients, weights
@@ -49,7 +49,7 @@ class Probe:
 
     def before_update(self, scaling: Scaling) -> None:
         """A decoupled penalty has acted, so what moves the weights from here on is the optimizer."""
-        if self._run.mode.name == "decoupled":
+        if self._mode.name == "decoupled":
             self._before = {p: _sample(p).clone() for weights in self._moved for p in weights}
 
     def _update_squares(self) -> dict[Tensor, float]:
@@ -58,9 +58,7 @@ class Probe:
             return {}
         changes = torch._foreach_sub(list(map(_sample, self._before)), list(self._before.values()))
         norms = torch.stack([norm.to(self._loss.device) for norm in torch._foreach_norm(changes)]).tolist()
-        rates = [
-            float(decay_rate(self._run.hook.optimizer, self._groups[p])) or math.inf for p in self._before
-        ]
+        rates = [float(decay_rate(self._mode.optimizer, self._groups[p])) or math.inf for p in self._before]
         triples = zip(self._before, norms, rates, strict=True)
         return {p: _stride(p) * (norm / rate) ** 2 for p, norm, rate in triples}
 
@@ -92,7 +90,7 @@ class Probe:
             total[_VALIDATION][_WEIGHTS] / math.sqrt(size * total[_WEIGHTS][_WEIGHTS] + _TINY),
             shape / math.sqrt(size * across + _TINY) if across > _ROUNDING * gram[_OMEGA][_OMEGA] else 0.0,
             math.sqrt(gram[_OMEGA][_OMEGA]),
-            math.sqrt(update if self._run.mode.name == "decoupled" else gram[_TRAINING][_TRAINING]),
+            math.sqrt(update if self._mode.name == "decoupled" else gram[_TRAINING][_TRAINING]),
         )
 
     def _mean_over_ranks(self, figures: Tensor) -> tuple[Tensor, int]:
@@ -100,9 +98,9 @@ class Probe:
             return figures, 1
         total, ranks = (
             figures.to(self._loss.device),
-            torch.distributed.get_world_size(self._run.mode.replicas.group),
+            torch.distributed.get_world_size(self._mode.replicas.group),
         )
-        torch.distributed.all_reduce(total, group=self._run.mode.replicas.group)
+        torch.distributed.all_reduce(total, group=self._mode.replicas.group)
         return total.cpu() / ranks, ranks
 
 

@@ -9,7 +9,7 @@ from .._core.handle import Handle
 from .._core.hook import Hook
 from .._core.model.sites import Site
 from .._core.model.wrappers import Model
-from .._core.optimizers.dispatch import Phases, Scaling
+from .._core.optimizers.dispatch import Limits, Phases, Scaling
 from .._core.tensors import gather, is_half, local, outside_autograd, upcast
 from .._core.terms.balls import fill
 from .._core.terms.stacks import unstacked
@@ -76,8 +76,6 @@ def _no_projection(penalty: Penalty, per: str) -> ValueError:
 
 
 class Constraint(Hook):
-    projects = True
-
     def __init__(
         self, penalty: Penalty, model: Model, optimizer: Optimizer, bound: float, per: str, equal: bool
     ) -> None:
@@ -109,6 +107,9 @@ class Constraint(Hook):
 
     def _load(self, state: StoredState) -> None:
         self.plan.load_estimates(state["estimates"])
+
+    def limits(self) -> Limits:
+        return Limits(projects=True, bounded=self.written)
 
     def _refresh(self) -> None:
         if self.plan.given_strengths() is None:

@@ -1,13 +1,22 @@
-"""Schedules that react to training."""
+"""The one protocol by which anything steers a hook's λ."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from .._core.checks import State, StoredState, check_number
-from .._core.optimizers.dispatch import Scaling
-from .run import Run
-from .strength import ByStep, StrengthPolicy
+from .._core.checks import State, StoredState
+from .._core.optimizers.dispatch import Phase, Scaling
+from .modes import Mode
+from .zeros import Masks
+
+
+class Reach(NamedTuple):
+    """What the built-in controllers see of their hook, beyond a `Context`."""
+
+    controller: "Controller"  # the hook's own, which may have passed its context on
+    mode: Mode
+    masks: Masks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +36,8 @@ class Context:
     makes_zeros: bool
     omega: Callable[[], float]
     sparsity: Callable[[], float]
-    _run: Run | None = field(default=None, repr=False, compare=False)  # for the built-in controllers
+    _reach: Reach | None = field(default=None, repr=False, compare=False)
+    _scaling: Scaling = field(default=Scaling(), repr=False, compare=False)
 
 
 class Controller(ABC):
@@ -75,49 +85,49 @@ class Controller(ABC):
     def load_state_dict(self, state: StoredState) -> None:
         """Continues from a `state_dict()`. Called after `start`."""
 
-    def _is_on_target(self, run: Run) -> bool:
+    # The built-in controllers also override some of these.
+
+    _sets_each_term = False  # from gradients of the whole model, so that the factor is only their mean
+    _holds_omega = False  # so no weight may be rescaled afterwards
+    _collapse_advice = "Lower the strength, or let schedule=torchreg.schedules.Auto(...) find it."
+
+    def _strengths(self, mode: Mode, factor: float) -> list[float]:
+        return [factor * strength for strength in mode.given]
+
+    def _is_idle(self, step: int) -> bool:
+        """Whether this step needs nothing of the hook: no penalty, and no look at the run."""
+        return False
+
+    def _before_step(self, mode: Mode, scaling: Scaling) -> Phase | None:
+        """The data's gradients are ready. It may return what to run just before the optimizer's update."""
+        return None
+
+    def _is_on_target(self, mode: Mode, factor: float) -> bool:
         return True
 
-    def _policy(self) -> StrengthPolicy:
-        return ByController(self)
+    def _pulls(self) -> dict[str, float] | None:
+        """By term, if it measures them itself."""
+        return None
+
+    def _report(self, factor: float) -> list[str]:
+        return []
+
+    def _finish(self, step: int, factor: float) -> None:
+        return None
 
 
-class ByController(StrengthPolicy):
-    is_constant = False
+class Unsteered(Controller):
+    """Stands in where the user or a function of the step sets the factor."""
 
-    def __init__(self, controller: Controller) -> None:
-        self._controller, self.label = controller, f" with {type(controller).__name__}"
+    def start(self, context: Context) -> float:
+        return 1.0
 
-    def bind(self, run: Run) -> None:
-        self.run = run
-        self._ask(self._controller.start)
+    update = start
 
-    def _ask(self, question: Callable[[Context], float]) -> None:
-        run = self.run
-        context = Context(
-            step=run.hook.step,
-            strength=run.strength,
-            makes_zeros=any(run.mode.makes_zeros),
-            omega=run.omega,
-            sparsity=lambda: run.mode.plan.sparsity(),
-            _run=run,
-        )
-        self._factor = check_number("The controller's factor", question(context))
+    def state_dict(self) -> State:
+        return {}
 
-    def after_step(self, scaling: Scaling) -> None:
-        if scaling.taken and self.run.strength:
-            self._ask(self._controller.update)
-
-    def is_on_target(self) -> bool:
-        return self._controller._is_on_target(self.run)
-
-    def handle_state(self) -> State:
-        return super().handle_state() | {"controller": self._controller.state_dict()}
-
-    def load_handle_state(self, state: StoredState) -> None:
-        check_number("The state's factor", state["factor"])
-        self._controller.load_state_dict(state["controller"])
-        super().load_handle_state(state)
+    def load_state_dict(self, state: StoredState) -> None: ...
 
 
 Schedule = Controller | Callable[[int], float]
@@ -131,9 +141,3 @@ def check_schedule(schedule: object) -> None:
             f"schedule is {schedule!r}. Pass a function of the step, such as torchreg.schedules.Linear(0, 1, "
             "steps=100)."
         )
-
-
-def policy_of(schedule: Schedule | None) -> StrengthPolicy:
-    if isinstance(schedule, Controller):
-        return schedule._policy()
-    return StrengthPolicy() if schedule is None else ByStep(schedule)

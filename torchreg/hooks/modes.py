@@ -30,6 +30,7 @@ class Mode:
         self.spares_untrained = False  # leaves alone each entry that the data gives no gradient
         self.period = 1  # it acts in every so many steps, by as much as all of them would
         self.step = 0
+        self.given: list[float] = []  # each term's λ before any schedule
 
     def adopt(self, plan: Plan) -> None:
         """Raises if the plan cannot work."""
@@ -122,6 +123,14 @@ class Mode:
             for index in self._reusing
             for in_group in self.cache.of(self.plan.parts[index])
         ]
+
+    def omega(self) -> float:
+        """The same on every rank."""
+        with self.agreeing():
+            omegas, own = self.plan.omegas(), self.plan.penalty.strength
+        if self.given == [own]:
+            return omegas[0]
+        return sum(strength * value for strength, value in zip(self.given, omegas, strict=True)) / own
 
     def agreeing(self) -> AbstractContextManager[None]:
         """Within it, Ω is the same on every rank."""

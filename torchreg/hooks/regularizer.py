@@ -9,26 +9,24 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._core.checks import State, StoredState, check_choice, check_state
+from .._core.checks import State, StoredState, check_choice, check_number, check_state
 from .._core.handle import Handle
 from .._core.hook import Hook
 from .._core.kernels.device import is_capturing
 from .._core.model.wrappers import Model
-from .._core.optimizers.dispatch import Phase, Phases, Scaling
-from .._core.replicas import Replicas
+from .._core.optimizers.dispatch import Limits, Phase, Phases, Scaling
 from .._core.stored import FORMAT, owner_of
 from ..auto.probe_data import Validation
 from ..penalties.base import Penalty, check_penalty
 from ..validation.best import BestWeights
 from . import advice
 from .collapse import CollapseMonitor
-from .controller import Controller, Schedule, check_schedule, policy_of
+from .controller import Context, Controller, Reach, Schedule, Unsteered, check_schedule
 from .decoupled import Cautious, Decoupled
 from .gradient_cache import GradientCache
 from .modes import Gradient
 from .plan import Plan
 from .proximal import Proximal
-from .run import Run
 from .zeros import Masks
 
 MODES = {mode.name: mode for mode in (Gradient, Decoupled, Proximal)}
@@ -90,7 +88,7 @@ _attached: "WeakSet[Regularizer]" = WeakSet()
 
 
 class Regularizer(Hook):
-    """The plan says which term has which weights, the policy gives each λ, and the mode applies them."""
+    """The plan says which term has which weights, the controller gives each λ, and the mode applies them."""
 
     plan: Plan
     schedule: Schedule | None
@@ -112,12 +110,11 @@ class Regularizer(Hook):
                 f"{schedule!r} already steers another hook. Give each hook a controller of its own."
             )
         super().__init__(model, optimizer)
-        self.penalty, self.schedule, self.policy = penalty, schedule, policy_of(schedule)
-        self.mode = (Cautious if cautious else MODES[mode])(
-            self.optimizer, precondition, Replicas(self.model)
-        )
-        self.run = Run(self, self.mode)
-        self._collapse = CollapseMonitor(self.model, self.policy.collapse_advice)
+        self.penalty, self.schedule = penalty, schedule
+        self.controller = schedule if isinstance(schedule, Controller) else Unsteered()
+        self.mode = (Cautious if cautious else MODES[mode])(self.optimizer, precondition, self.replicas)
+        self._masks = Masks(self)
+        self._collapse = CollapseMonitor(self.model, self.controller._collapse_advice)
         self._idle = Phases(end_step=self.count_step)
         self.extra_state: State = {}
         self.best: BestWeights | None = None
@@ -125,15 +122,29 @@ class Regularizer(Hook):
         self._added_to: tuple[int, int] | None = None
         self._adopt(Plan(penalty, self.model, self.optimizer, compile))
         penalty._check(self.model)
-        self.policy.bind(self.run)
-        self.mode.replicas.forget()  # a controller may have measured Ω, and DDP may yet wrap the model
+        self._ask(self.controller.start, Scaling())
+        self.replicas.forget()  # a controller may have measured Ω, and DDP may yet wrap the model
         self.plan.set_strengths(self.strengths())
         if idle := [part.kind for part in self.plan.parts if compile and not part.term.compiles]:
             warnings.warn(
                 f"compile=True cannot serve {' or '.join(idle)}, which runs without it.", stacklevel=3
             )
         self.listen(self.mode.assumption)
+        if isinstance(schedule, Controller):
+            self.dispatcher.add(self._masks, [])
         _attached.add(self)
+
+    def _ask(self, question: Callable[[Context], float], scaling: Scaling) -> None:
+        context = Context(
+            step=self.step,
+            strength=self.penalty.strength,
+            makes_zeros=any(self.mode.makes_zeros),
+            omega=self.mode.omega,
+            sparsity=lambda: self.plan.sparsity(),
+            _reach=Reach(self.controller, self.mode, self._masks),
+            _scaling=scaling,
+        )
+        self._factor = check_number("The controller's factor", question(context))
 
     def _adopt(self, plan: Plan) -> None:
         """Raises if the plan cannot work."""
@@ -145,7 +156,7 @@ class Regularizer(Hook):
                     f"{other.penalty} already takes a proximal step on these weights, and two such steps do "
                     'not add up. Remove it, attach one sum of both, or use mode="gradient" for one of them.'
                 )
-        self.plan, self.run.given = plan, plan.given_strengths() or []
+        self.plan, self.mode.given = plan, plan.given_strengths() or []
         self.written = set(plan.weights()) if self.mode.assumption else set()
         self._phases = self.mode.phases()._replace(end_step=self._end_step)
 
@@ -153,23 +164,23 @@ class Regularizer(Hook):
         if (given := self.plan.given_strengths()) is None:
             self._adopt(self.plan.renewed())
         else:
-            self.run.given = given
+            self.mode.given = given
 
     def begin_step(self, scaling: Scaling) -> Phases | None:
         if not self.is_acting:
             return None
         if is_capturing(self.plan.parameters[0]) and not (
-            self.policy.is_constant and all(part.term.every == 1 for part in self.plan.parts)
+            self.schedule is None and all(part.term.every == 1 for part in self.plan.parts)
         ):
             raise RuntimeError(
                 "A CUDA graph would replay this step's λ and gradient forever. Leave out schedule= and "
                 "every=, or run optimizer.step() outside the graph."
             )
         step = self.step
-        if self.policy.is_idle(step):
+        if self.controller._is_idle(step):
             return self._idle
         self._refresh()
-        reads_all = self.policy.reads_whole_model or self.plan.reads_whole_model
+        reads_all = self.controller._sets_each_term or self.plan.reads_whole_model
         if reads_all and torch._C._current_graph_task_id() != -1:
             raise RuntimeError(
                 "This optimizer steps inside backward, where other weights have moved already and other "
@@ -177,10 +188,12 @@ class Regularizer(Hook):
                 "weight alone with a fixed strength, or one optimizer that steps after backward."
             )
         self.mode.step = step
-        before_update = self.policy.before_step(scaling)
-        self.plan.set_strengths(self.policy.strengths())
+        before_update = self.controller._before_step(self.mode, scaling)
+        self.plan.set_strengths(self.controller._strengths(self.mode, self._scheduled()))
         phases = self._phases
-        is_off = not any(self.plan.strengths) and (self.policy.reads_whole_model or not self.mode.is_caching)
+        is_off = not any(self.plan.strengths) and (
+            self.controller._sets_each_term or not self.mode.is_caching
+        )
         if is_off or self.mode.step % self.mode.period:
             phases = Phases(end_step=self._end_step)  # while λ is 0, no bit changes
         if before_update is None:
@@ -192,7 +205,8 @@ class Regularizer(Hook):
         if self._phases.add_gradient is not None:
             self._added_to = self._gradient_version()
         self._collapse.after_step()
-        self.policy.after_step(scaling)
+        if self.schedule is self.controller and scaling.taken and self.penalty.strength:
+            self._ask(self.controller.update, scaling)
 
     def _gradient_version(self) -> tuple[int, int] | None:
         gradient = self.plan.parameters[0].grad
@@ -201,7 +215,7 @@ class Regularizer(Hook):
     def keep_best(self, validation: Callable[[], Validation]) -> None:
         """It removes this hook if that cannot work."""
         try:
-            self.best = BestWeights(self.policy, validation())
+            self.best = BestWeights(self, validation())
         except BaseException:
             self.remove()
             raise
@@ -221,54 +235,75 @@ class Regularizer(Hook):
     def strengths(self) -> list[float]:
         """The λ in force for each term."""
         self._refresh()
-        return self.policy.strengths()
+        return self.controller._strengths(self.mode, self._scheduled())
+
+    def _scheduled(self) -> float:
+        if self.schedule is None or isinstance(self.schedule, Controller):
+            return self._factor
+        return check_number(f"The schedule's factor at step {self.step}", self.schedule(self.step))
 
     def factor(self) -> float:
-        self._refresh()
-        return self.policy.factor()
+        if self.controller._sets_each_term:
+            return sum(self.strengths()) / (sum(self.mode.given) or 1)
+        return self._scheduled()
 
     def set_factor(self, value: float) -> None:
-        self.policy.set_factor(value)
+        if self.schedule is not None:
+            raise ValueError("The schedule sets this handle's factor. Change penalty.strength instead.")
+        self._factor = check_number("factor", value)
+
+    def limits(self) -> Limits:
+        has_target = any(getattr(penalty, "target", None) is not None for penalty in self.plan.summands)
+        return Limits(
+            are_met=self.controller._is_on_target(self.mode, self._factor),
+            makes_zeros=bool(self.mode.shrunk),
+            bounded=set(self.plan.penalised if has_target or self.controller._holds_omega else ()),
+        )
 
     def describe(self) -> str:
-        return f"{self.plan.kinds} ({self.mode.name}){self.policy.label}"
+        label = f" with {type(self.schedule).__name__}" if self.schedule is self.controller else ""
+        return f"{self.plan.kinds} ({self.mode.name}){label}"
 
     def metrics(self) -> dict[str, float]:
         strengths = self.strengths()
         return self.plan.metrics(strengths) | {f"{name}/pull": pull for name, pull in self._pulls().items()}
 
     def _pulls(self) -> dict[str, float]:
-        if (own := self.policy.pulls()) is not None:
+        if (own := self.controller._pulls()) is not None:
             return own
         return advice.pulls(self.mode, self.strengths(), self._added_to == self._gradient_version())
 
     def report(self) -> list[str]:
         strengths = self.strengths()
-        lines = [*super().report(), advice.strengths_in_words(self.mode, strengths), *self.policy.report()]
+        lines = [
+            *super().report(),
+            advice.strengths_in_words(self.mode, strengths),
+            *self.controller._report(self._factor),
+        ]
         if self.best is not None:
             lines += [line for line in self.best.report() if line not in lines]
-        if self.policy.is_constant and self.step and advice.can_measure_alone(self.mode):
+        if self.schedule is None and self.step and advice.can_measure_alone(self.mode):
             lines += advice.too_weak(self._pulls())
         return lines + advice.call_to_paste(self.mode, strengths)
 
     def remove(self) -> None:
         if self in self.dispatcher.listeners:
             _attached.discard(self)
-            if self.run.masks is not None:
-                self.dispatcher.remove(self.run.masks)
+            self.dispatcher.remove(self._masks)
             super().remove()
-            self.policy.finish()
+            self.controller._finish(self.step, self._factor)
             self._collapse.finish()
 
     def masks(self) -> dict[str, Tensor]:
-        return {} if self.run.masks is None else self.run.masks.masks()
+        return self._masks.masks()
 
     def state_dict(self) -> State:
-        state = super().state_dict() | self.policy.handle_state() | self.extra_state
+        state = super().state_dict() | {"factor": self._factor} | self.extra_state
+        state["controller"] = self.controller.state_dict() if self.schedule is self.controller else None
         state |= {"estimates": self.plan.estimates_state(), "residuals": self.mode.residuals.state_dict()}
         if self.best is not None:
             state["best"] = self.best.state_dict()
-        if self.run.masks is not None:
+        if self._masks.is_holding:
             state["zeros"] = self.masks()
         return state | ({"held": cached} if (cached := self.mode.cache.state_dict()) else {})
 
@@ -284,11 +319,12 @@ class Regularizer(Hook):
                     "This state has the best weights so far, which would be lost. Pass keep_best=True."
                 )
             self.best.check_state(state["best"])
-        masks = Masks(self)
-        masks.load_masks(state.get("zeros", {}))
+        Masks(self).load_masks(state.get("zeros", {}))  # raises before anything has changed
         cache = GradientCache.loaded(state.get("held", {}), self.plan)
-        self.policy.load_handle_state(state)
-        self.run.replace_masks(masks if "zeros" in state else None)
+        factor = check_number("The state's factor", state["factor"])
+        self.controller.load_state_dict(state["controller"])
+        self._masks.load_masks(state.get("zeros", {}))
+        self._factor, self._masks.is_holding = factor, "zeros" in state
         if self.best is not None and "best" in state:
             self.best.load_state_dict(state["best"])
         self.mode.cache = cache

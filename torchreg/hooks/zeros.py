@@ -9,7 +9,7 @@ from .._core.checks import State, StoredState, check_state
 from .._core.handle import Handle
 from .._core.hook import Hook, NoWeights
 from .._core.model.wrappers import Model, parameters_by_name, reshard
-from .._core.optimizers.dispatch import Phases, Scaling
+from .._core.optimizers.dispatch import Limits, Listener, Phases, Scaling
 from .._core.stored import FORMAT, owner_of
 from .._core.tensors import gather, local, shard_like, share_of_zeros
 
@@ -40,18 +40,23 @@ def keep_zeros(model: Model, optimizer: Optimizer) -> Handle:
     return Handle(KeepZeros(model, optimizer))
 
 
-class Masks:
+class Masks(Listener):
     """Clears the masked entries of the gradients before each step, and of the weights after it."""
-
-    projects = True
 
     def __init__(self, owner: Hook) -> None:
         self.model, self._owner = owner.model, owner
+        self.is_holding = False
         self._masks: dict[str, tuple[Tensor, Tensor]] = {}  # by name, a weight and its mask
 
     def add(self, masks: Iterable[tuple[Tensor, Tensor]]) -> None:
         names = {id(p): name for name, p in parameters_by_name(self.model).items()}
         self._masks |= {names[id(p)]: (p, mask.contiguous()) for p, mask in masks if mask.any()}
+
+    def hold(self, masks: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Zeroes the flagged entries of each weight, and from now on keeps just those zero."""
+        self._masks, self.is_holding = {}, True
+        self.add(masks)
+        self.project()
 
     def masks(self) -> dict[str, Tensor]:
         return {name: mask for name, (_, mask) in self._masks.items()}
@@ -68,17 +73,18 @@ class Masks:
                 local(tensor).masked_fill_(shard_like(mask, tensor), 0)
 
     def begin_step(self, scaling: Scaling) -> Phases | None:
-        if not self._owner.is_acting:
+        if not (self._masks and self._owner.is_acting):
             return None
         return Phases(add_gradient=lambda _: self._clear(lambda weight: weight.grad), project=self.project)
+
+    def limits(self) -> Limits:
+        return Limits(projects=self.is_holding)
 
     def project(self, scaling: Scaling | None = None) -> None:
         self._clear(lambda weight: weight)
 
 
 class KeepZeros(Hook):
-    projects = True
-
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
         super().__init__(model, optimizer)
         self._masks = Masks(self)
@@ -125,5 +131,8 @@ class KeepZeros(Hook):
 
     def begin_step(self, scaling: Scaling) -> Phases | None:
         self._mask_newcomers()
-        phases = self._masks.begin_step(scaling)
-        return phases and phases._replace(end_step=self.count_step)
+        phases = self._masks.begin_step(scaling) or Phases()
+        return phases._replace(end_step=self.count_step) if self.is_acting else None
+
+    def limits(self) -> Limits:
+        return Limits(projects=True)

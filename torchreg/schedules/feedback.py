@@ -4,7 +4,7 @@ import math
 
 from .._core.checks import State, StoredState, check_number, check_state
 from ..hooks.controller import Context, Controller
-from ..hooks.run import Run
+from ..hooks.modes import Mode
 
 
 class Feedback(Controller):
@@ -58,6 +58,7 @@ class Budget(Feedback):
     _INTEGRAL_GAIN = 0.01
     _PROPORTIONAL_GAIN = 3.0
     _SMOOTHING = 0.1
+    _holds_omega = True
 
     def __init__(self, omega: float) -> None:
         self.omega = check_number("omega", omega, positive=True)
@@ -66,8 +67,8 @@ class Budget(Feedback):
         omega = context.omega()
         return self._steer(2 * (omega - self.omega) / (abs(omega) + self.omega))
 
-    def _is_on_target(self, run: Run) -> bool:
-        return run.omega() <= 1.02 * self.omega
+    def _is_on_target(self, mode: Mode, factor: float) -> bool:
+        return mode.omega() <= 1.02 * self.omega
 
     def _drive(self, error: float) -> float:
         return math.tanh(error / 0.1)

@@ -8,29 +8,30 @@ import torch
 from torch import Tensor
 
 from .._core.terms.term import Groups
-from ..hooks.run import Run
+from ..hooks.modes import Mode
+from ..hooks.zeros import Masks
 
 
 @contextmanager
-def landing(run: Run, fraction: float) -> Iterator[None]:
+def landing(mode: Mode, masks: Masks, fraction: float) -> Iterator[None]:
     """If a proximal step reaches the fraction, this takes it back and masks just enough groups."""
-    if run.masks is not None:
+    if masks.is_holding:
         yield
         return
-    before = run.mode.groups()
-    weights = [(p, p.detach().clone()) for p in run.mode.plan.parameters if id(p) in run.mode.shrunk]
+    before = mode.groups()
+    weights = [(p, p.detach().clone()) for p in mode.plan.parameters if id(p) in mode.shrunk]
     yield
-    is_zero = joined([groups.magnitudes == 0 for groups in run.mode.groups()])
+    is_zero = joined([groups.magnitudes == 0 for groups in mode.groups()])
     if (
         _count(before, is_zero)
         >= fraction * _total(before) - min(groups.tally.least for groups in before) / 2
     ):
         for parameter, old in weights:
             parameter.copy_(old)
-        hold(run, before, is_zero, joined([groups.magnitudes for groups in before]), fraction)
+        hold(masks, before, is_zero, joined([groups.magnitudes for groups in before]), fraction)
 
 
-def hold(run: Run, families: list[Groups], first: Tensor, scores: Tensor, fraction: float) -> None:
+def hold(masks: Masks, families: list[Groups], first: Tensor, scores: Tensor, fraction: float) -> None:
     """Masks as many groups as come nearest to the fraction: those flagged `first`, and the lowest scores."""
     order = scores.argsort(stable=True)
     order = order[(~first[order]).argsort(stable=True)]
@@ -45,7 +46,7 @@ def hold(run: Run, families: list[Groups], first: Tensor, scores: Tensor, fracti
 
     enough = bisect_left(range(len(cuts) - 1), 0.0, key=surplus)
     chosen = places <= cuts[min(max(enough - 1, 0), enough, key=lambda index: abs(surplus(index)))]
-    run.start_masks(pair for groups, flags in _split(families, chosen) for pair in groups.masks(flags))
+    masks.hold(pair for groups, flags in _split(families, chosen) for pair in groups.masks(flags))
 
 
 def _total(families: list[Groups]) -> float:

@@ -10,9 +10,8 @@ from .._core.checks import State, StoredState, check_count, check_number
 from .._core.optimizers.dispatch import Scaling
 from .._core.stored import Unpickled
 from .._core.tensors import outside_autograd
-from ..hooks.controller import ByController, Context
-from ..hooks.run import Run
-from ..hooks.strength import StrengthPolicy
+from ..hooks.controller import Context, Reach
+from ..hooks.modes import Mode
 from .feedback import Feedback
 from .landing import hold, joined, landing
 
@@ -58,18 +57,32 @@ class TargetSparsity(Unpickled, Feedback):
                 "TargetSparsity counts exact zeros, which this hook never produces. "
                 'Use mode="proximal" with a penalty such as L1 or GroupLasso.'
             )
-        if context._run is not None:
-            self._check_reach(context._run)
-            context._run.mode.keeps_scale = True
-            if self.hold and self.steps is None:
-                context._run.mode.around_prox = partial(landing, context._run, self.fraction)
-        elif self.hold:
-            raise TypeError("Pass TargetSparsity(hold=True) itself as the schedule of torchreg.attach.")
+        reach = context._reach
+        if self.hold and (reach is None or (self.steps is not None and reach.controller is not self)):
+            raise TypeError(f"Pass {self!r} itself as the schedule of torchreg.attach.")
+        if reach is not None:
+            self._prepare(reach)
+        self._needs: Tensor | None = None  # by group, a fading sum of the squared slopes
+        self._has_slopes, self._has_landed = True, False
         return super().start(context) * self._FIRST_STRENGTH / context.strength
 
-    def _check_reach(self, run: Run) -> None:
+    def _prepare(self, reach: Reach) -> None:
+        self._check_reach(mode := reach.mode)
+        mode.keeps_scale = True
+        if not self.hold or self.steps is not None:
+            return
+        mode.around_prox = partial(landing, mode, reach.masks, self.fraction)
+        rate = max(float(group.get("initial_lr", group["lr"])) for group in mode.optimizer.param_groups)
+        if 0 < rate < _SLOW_RATE:
+            warnings.warn(
+                f"At a learning rate of {rate:g}, {self!r} may need many thousands of steps to land. Pass "
+                "steps=, the step by which it must have landed.",
+                stacklevel=2,
+            )
+
+    def _check_reach(self, mode: Mode) -> None:
         with outside_autograd():
-            tallies = [groups.tally for groups in run.mode.groups()]
+            tallies = [groups.tally for groups in mode.groups()]
         most = sum(tally.most for tally in tallies) / (sum(tally.total for tally in tallies) or 1)
         if tallies and self.fraction > most + 1e-9:
             raise ValueError(
@@ -77,122 +90,84 @@ class TargetSparsity(Unpickled, Feedback):
                 "keeps a channel or its n of m weights, and some channels cannot be removed. Ask for less."
             )
 
-    def _rise(self, context: Context) -> float:
-        """Weights answer λ late, so a fast rise would zero what has not been learnt yet."""
-        if context._run is not None and context._run.masks is not None:
-            return 0.0
-        is_idle = self._log_factor < math.log(self._FIRST_FELT / self._FIRST_STRENGTH)
-        self._log_factor = min(
-            self._log_factor + (self._INTEGRAL_GAIN if is_idle else self._SLOW_GAIN), self._HIGHEST
-        )
-        return math.exp(self._log_factor) * self._FIRST_STRENGTH / context.strength
-
     def update(self, context: Context) -> float:
-        if self.steps is not None:
-            raise TypeError("Pass TargetSparsity(steps=...) itself as the schedule of torchreg.attach.")
-        if self.hold:
-            return self._rise(context)
-        density = max(1 - context.sparsity(), (1 - self.fraction) / 10)
-        return self._steer(math.log(density / (1 - self.fraction))) * self._FIRST_STRENGTH / context.strength
-
-    def _is_on_target(self, run: Run) -> bool:
-        return run.mode.plan.sparsity() >= self.fraction - 0.005
-
-    def _policy(self) -> StrengthPolicy:
-        if self.steps is not None:
-            return _InRounds(self)
-        return _Holding(self) if self.hold else super()._policy()
-
-    def __repr__(self) -> str:
-        steps = f", steps={self.steps}" if self.steps else ""
-        return f"TargetSparsity({self.fraction:g}{', hold=True' * self.hold}{steps})"
-
-
-class _Holding(ByController):
-    """A term that makes no zeros has no part in the landing, and keeps its own strength."""
-
-    _controller: TargetSparsity
-
-    def bind(self, run: Run) -> None:
-        super().bind(run)
-        target = self._controller
-        rate = max(float(group.get("initial_lr", group["lr"])) for group in run.hook.optimizer.param_groups)
-        if target.steps is None and 0 < rate < _SLOW_RATE:
-            warnings.warn(
-                f"At a learning rate of {rate:g}, {target!r} may need many thousands of steps to land. Pass "
-                "steps=, the step by which it must have landed.",
-                stacklevel=2,
+        if not self.hold:
+            density = max(1 - context.sparsity(), (1 - self.fraction) / 10)
+            return (
+                self._steer(math.log(density / (1 - self.fraction))) * self._FIRST_STRENGTH / context.strength
             )
+        assert context._reach is not None
+        if self.steps is None:
+            self._has_landed = context._reach.masks.is_holding
+            self._rise()
+        elif not self._has_landed:
+            self._remove_a_round(context._reach, context.step, self.steps)
+        return (
+            0.0 if self._has_landed else math.exp(self._log_factor) * self._FIRST_STRENGTH / context.strength
+        )
 
-    def _zero_making_factor(self) -> float:
-        return self.factor()
+    def _rise(self) -> None:
+        """Weights answer λ late, so a fast rise would zero what has not been learnt yet."""
+        is_idle = self._log_factor < math.log(self._FIRST_FELT / self._FIRST_STRENGTH)
+        gain = 0.0 if self._has_landed else self._INTEGRAL_GAIN if is_idle else self._SLOW_GAIN
+        self._log_factor = min(self._log_factor + gain, self._HIGHEST)
 
-    def strengths(self) -> list[float]:
-        pairs = zip(self.run.given, self.run.mode.makes_zeros, strict=True)
-        return [
-            strength * (self._zero_making_factor() if makes_zeros else 1) for strength, makes_zeros in pairs
-        ]
-
-    def is_on_target(self) -> bool:
-        return not self.factor()
-
-    def report(self) -> list[str]:
-        state = "has not landed" if self.factor() else "has landed, and its zeros are held"
-        return [f"{self._controller!r} {state}."]
-
-    def finish(self) -> None:
-        if self.factor() and self.run.hook.step:
-            warnings.warn(
-                f"{self._controller!r} has not landed in {self.run.hook.step} steps. Train for longer, or "
-                "pass steps= with a step that the run reaches.",
-                stacklevel=2,
-            )
-
-
-class _InRounds(_Holding):
-    """The factor only tells that the target has not landed yet."""
-
-    _needs: Tensor | None = None  # by group, a fading sum of the squared slopes
-    _has_slopes = True
-
-    def _zero_making_factor(self) -> float:
-        return 0.0
-
-    def before_step(self, scaling: Scaling) -> None:
-        if not (self._factor and self._has_slopes):
+    def _before_step(self, mode: Mode, scaling: Scaling) -> None:
+        if self.steps is None or self._has_landed or not self._has_slopes:
             return
         with outside_autograd():
-            slopes = [groups.slopes for groups in self.run.mode.groups()]
+            slopes = [groups.slopes for groups in mode.groups()]
             self._has_slopes = all(slopes)  # single weights go by their size
             if self._has_slopes:
                 measured = [measure() for measure in slopes if measure]
                 squares = (joined(measured) / scaling.gradient_scale).square().nan_to_num(0.0, 0.0)
                 self._needs = squares if self._needs is None else self._needs.to(squares) + squares
 
-    def after_step(self, scaling: Scaling) -> None:
-        steps, fraction = self._controller.steps, self._controller.fraction
-        assert steps is not None
-        before, now = (
-            min(step * _ROUNDS // steps, _ROUNDS) for step in (self.run.hook.step - 1, self.run.hook.step)
-        )
-        if not (self._factor and scaling.taken and now > _WARM_UP and (now > before or now == _ROUNDS)):
+    def _remove_a_round(self, reach: Reach, step: int, steps: int) -> None:
+        before, now = (min(each * _ROUNDS // steps, _ROUNDS) for each in (step - 1, step))
+        if now <= _WARM_UP or before == now < _ROUNDS:
             return
         with outside_autograd():
-            families = self.run.mode.groups()
-            magnitudes = joined([groups.magnitudes for groups in families])
-            scores = (
-                magnitudes
-                if self._needs is None or not self._needs.any()
-                else self._needs.to(magnitudes.device)
-            )
+            families = reach.mode.groups()
+            scores = magnitudes = joined([groups.magnitudes for groups in families])
+            if self._needs is not None and self._needs.any():
+                scores = self._needs.to(magnitudes.device)
             left = (_ROUNDS - now) / (_ROUNDS - _WARM_UP)
-            hold(self.run, families, magnitudes == 0, scores, fraction * (1 - left**2))
+            hold(reach.masks, families, magnitudes == 0, scores, self.fraction * (1 - left**2))
         self._needs = None if self._needs is None else self._needs / 2
-        self._factor *= now < _ROUNDS
+        self._has_landed = now == _ROUNDS
 
-    def handle_state(self) -> State:
-        return super().handle_state() | {"needs": self._needs}
+    def _strengths(self, mode: Mode, factor: float) -> list[float]:
+        """A term that makes no zeros has no part in a landing. In rounds, no term makes them."""
+        if not self.hold:
+            return super()._strengths(mode, factor)
+        factor = factor if self.steps is None else 0.0
+        pairs = zip(mode.given, mode.makes_zeros, strict=True)
+        return [strength * (factor if makes_zeros else 1) for strength, makes_zeros in pairs]
 
-    def load_handle_state(self, state: StoredState) -> None:
-        super().load_handle_state(state)
-        self._needs = state.get("needs")
+    def _is_on_target(self, mode: Mode, factor: float) -> bool:
+        return not factor if self.hold else mode.plan.sparsity() >= self.fraction - 0.005
+
+    def _report(self, factor: float) -> list[str]:
+        state = "has not landed" if factor else "has landed, and its zeros are held"
+        return [f"{self!r} {state}."] if self.hold else []
+
+    def _finish(self, step: int, factor: float) -> None:
+        if self.hold and factor and step:
+            warnings.warn(
+                f"{self!r} has not landed in {step} steps. Train for longer, or pass steps= with a step "
+                "that the run reaches.",
+                stacklevel=2,
+            )
+
+    def state_dict(self) -> State:
+        rounds = {} if self.steps is None else {"needs": self._needs, "has_landed": self._has_landed}
+        return super().state_dict() | rounds
+
+    def load_state_dict(self, state: StoredState) -> None:
+        super().load_state_dict(state)
+        self._needs, self._has_landed = state.get("needs"), state.get("has_landed", False)
+
+    def __repr__(self) -> str:
+        steps = f", steps={self.steps}" if self.steps else ""
+        return f"TargetSparsity({self.fraction:g}{', hold=True' * self.hold}{steps})"

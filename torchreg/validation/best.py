@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import State, StoredState
+from .._core.hook import Hook
 from .._core.model.wrappers import module_at, parameters_by_name, plain_name
-from .._core.optimizers.dispatch import Phases, Scaling
+from .._core.optimizers.dispatch import Listener, Phases, Scaling
 from .._core.optimizers.schedule_free import is_schedule_free
 from .._core.stored import owner_of
 from .._core.tensors import is_sharded, outside_autograd, upcast
 from ..auto.probe_data import Validation
-from ..hooks.strength import StrengthPolicy
 
 _EVERY, _WINDOW = 2, 0.15  # the average moves every second step, and covers the last 15% of the run
 _SMALL_BUFFER, _SAMPLE = 1 << 16, 256
@@ -30,11 +30,11 @@ class Kept(NamedTuple):
     weights: dict[str, Tensor]  # on the CPU
 
 
-class BestWeights:
+class BestWeights(Listener):
     """It follows a hook's steps, and changes none of them."""
 
-    def __init__(self, policy: StrengthPolicy, validation: Validation) -> None:
-        self._policy, self._hook, self.validation = policy, policy.run.hook, validation
+    def __init__(self, hook: Hook, validation: Validation) -> None:
+        self._hook, self.validation = hook, validation
         if not isinstance(model := self._hook.model, nn.Module):
             raise TypeError("keep_best needs the nn.Module, not its tensors.")
         if any(map(is_sharded, model.parameters())):
@@ -114,7 +114,7 @@ class BestWeights:
 
     def check(self, is_last: bool = False) -> None:
         """Scores the weights and their average, and keeps one if it is the best so far."""
-        step, replicas = self._hook.step, self._policy.run.mode.replicas
+        step, replicas = self._hook.step, self._hook.replicas
         if step == self._checked_at and not is_last:
             return
         self._checked_at = step
@@ -122,7 +122,7 @@ class BestWeights:
             tensors = self._follow()
             # A mask or a constraint that is new does not hold for earlier weights.
             limits: list[object] = [
-                each for each in self._hook.dispatcher.listeners if getattr(each, "projects", 0)
+                each for each in self._hook.dispatcher.listeners if each.limits().projects
             ]
             if self._limits is not None and any(each not in self._limits for each in limits):
                 self.kept = None
@@ -134,7 +134,7 @@ class BestWeights:
                     loss = self.validation.check(None if is_last or is_average else step)["loss"]
                     if not is_average:
                         self._last = step, loss
-                    if self._policy.is_on_target() and self._is_better(loss):
+                    if self._hook.limits().are_met and self._is_better(loss):
                         self.kept = None  # so that there is one copy at a time
                         weights = {
                             name: tensors[name].detach().to("cpu", copy=True) for name in self._average

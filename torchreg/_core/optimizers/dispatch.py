@@ -1,9 +1,9 @@
 """One pair of hooks per optimizer, which takes all of its listeners through the phases of a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from functools import partial, wraps
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -39,9 +39,22 @@ class Phases(NamedTuple):
     end_step: Phase | None = None
 
 
-class Listener(Protocol):
+class Limits(NamedTuple):
+    """What a listener asks of the weights that a run ends on."""
+
+    are_met: bool = True  # by the weights as they are now
+    projects: bool = False  # so weights from before it began do not obey it
+    makes_zeros: bool = False  # which an average would lose
+    bounded: Collection[Tensor] = frozenset()  # the weights that must not be rescaled
+
+
+class Listener:
     def begin_step(self, scaling: Scaling) -> Phases | None:
         """The data's gradients are ready. None sits this step out."""
+        raise NotImplementedError
+
+    def limits(self) -> Limits:
+        return Limits()
 
 
 _UNSCALED = Scaling()
