@@ -13,10 +13,10 @@ from .._core.optimizers.families import decay_rate
 from .._core.tensors import outside_autograd
 from ..hooks.controller import Context, Controller
 from ..hooks.modes import Mode
+from ..validation.scheduled import Validation
 from . import overfitting
 from .overfitting import Check, Sample
 from .probe import Probe
-from .probe_data import Validation
 from .progress import Progress
 from .search import Reading, Search
 

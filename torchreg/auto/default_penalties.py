@@ -23,7 +23,7 @@ from ..penalties.base import Penalty, Sum
 from ..penalties.features import FeatureLasso
 from ..penalties.reference import L2SP
 from ..penalties.shrinkage import L2
-from .probe_data import Validation
+from ..validation.scheduled import Validation
 
 _TRAINED = 1.4  # of the largest singular value that random entries of the same size would have
 _SMALLEST_SIDE = 8

@@ -15,9 +15,9 @@ from .._core.optimizers.wrappers import unwrap_optimizer
 from .._core.stored import FORMAT
 from ..hooks.regularizer import Regularizer
 from ..penalties.reference import L2SP
+from ..validation.scheduled import Validation
 from .controller import Auto
 from .default_penalties import Choice, TrainerHints, choose, trained_slots
-from .probe_data import Validation
 
 EVERY = 4
 

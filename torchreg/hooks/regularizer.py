@@ -16,9 +16,9 @@ from .._core.kernels.device import is_capturing
 from .._core.model.wrappers import Model
 from .._core.optimizers.dispatch import Limits, Phase, Phases, Scaling
 from .._core.stored import FORMAT, owner_of
-from ..auto.probe_data import Validation
 from ..penalties.base import Penalty, check_penalty
 from ..validation.best import BestWeights
+from ..validation.scheduled import Validation
 from . import advice
 from .collapse import CollapseMonitor
 from .controller import Context, Controller, Reach, Schedule, Unsteered, check_schedule

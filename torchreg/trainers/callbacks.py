@@ -18,7 +18,6 @@ from .._core.replicas import Replicas
 from .._core.stored import Unpickled
 from ..auto import regularize as chosen
 from ..auto.default_penalties import TrainerHints
-from ..auto.probe_data import Validation
 from ..hooks import constraint, regularizer
 from ..hooks.controller import Schedule
 from ..hooks.regularizer import Regularizer
@@ -26,6 +25,7 @@ from ..penalties.base import Penalty
 from ..schedules import Auto, Controller
 from ..validation.best import BestWeights
 from ..validation.curves import Curves
+from ..validation.scheduled import Validation
 
 
 class Host(Protocol):

@@ -15,7 +15,7 @@ from .._core.optimizers.dispatch import Listener, Phases, Scaling
 from .._core.optimizers.schedule_free import is_schedule_free
 from .._core.stored import owner_of
 from .._core.tensors import is_sharded, outside_autograd, upcast
-from ..auto.probe_data import Validation
+from .scheduled import Validation
 
 _EVERY, _WINDOW = 2, 0.15  # the average moves every second step, and covers the last 15% of the run
 _SMALL_BUFFER, _SAMPLE = 1 << 16, 256

@@ -9,7 +9,7 @@ from .._core.batches import Batch, examples_in
 from .._core.evaluation import Evaluator, Loss
 from .._core.model.wrappers import Model, as_model
 from .._core.replicas import Replicas
-from ..validation.held_out import HeldOut
+from .held_out import HeldOut
 from .inputs import are_pixels, are_shifted, sample_of
 
 
