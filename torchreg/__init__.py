@@ -34,6 +34,7 @@ from .penalties.prior import Prior
 from .penalties.reference import L2SP
 from .penalties.shrinkage import L1, L2, ElasticNet
 from .penalties.spectral import SpectralNorm
+from .validation.best import keep_best
 from .validation.curves import Curves
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ __all__ = [
     "compact",
     "constrain",
     "fisher",
+    "keep_best",
     "keep_zeros",
     "lipschitz_bound",
     "lipschitz_lower_bound",

@@ -23,7 +23,12 @@ def code_of(arm: Arm) -> list[str]:
     elif arm.chooses:
         lines += _the_line(arm.keeps_best)
     elif arm.keeps_best:
-        lines.append("# In Lightning, use torchreg.lightning.Regularize(torchreg.L2(0), keep_best=True)")
+        lines += [
+            "import torchreg",
+            "handle = torchreg.keep_best(model, optimizer, val_loader, loss)",
+            "# After training, call handle.load_best()",
+            "# In Lightning, use the callback torchreg.lightning.KeepBest()",
+        ]
     return lines
 
 

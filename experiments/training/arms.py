@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 import torchreg
-from torchreg.lightning import Constrain, Regularize
+from torchreg.lightning import Constrain, KeepBest, Regularize
 from torchreg.schedules import Auto, Controller
 
 from ..config import unknown_key
@@ -109,9 +109,9 @@ class Arm:
     def keeps_best(self) -> bool:
         return self.spec.get("keep_best", self.chooses)
 
-    def callback(self, model: nn.Module, prefix: str = "") -> Regularize | Constrain | None:
+    def callback(self, model: nn.Module, prefix: str = "") -> Regularize | Constrain | KeepBest | None:
         """`prefix` is the model's name within the LightningModule."""
-        return Regularize(torchreg.L2(0.0), keep_best=True, verbose=False) if self.keeps_best else None
+        return KeepBest(verbose=False) if self.keeps_best else None
 
     def with_auto(self, input_shape: tuple[int, ...], is_default: bool) -> "Arm":
         return self

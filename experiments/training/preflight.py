@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import torchreg
-from torchreg.lightning import Constrain
+from torchreg.lightning import Constrain, Regularize
 
 from ..config import Parser, read_default_arms
 from ..data.problem import BaseProblem
@@ -148,7 +148,7 @@ def _try_attaching(arm: Arm, problem: Problem) -> None:
         torchreg.constrain(
             callback.penalty, model, optimizer, bound=callback.bound, per=callback.per, equal=callback.equal
         )
-    elif callback is not None and callback.penalty is not None:
+    elif isinstance(callback, Regularize) and callback.penalty is not None:
         options = {
             "mode": callback.mode,
             "schedule": None if arm.is_auto else callback.schedule,

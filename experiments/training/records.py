@@ -8,7 +8,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch import nn
 
 import torchreg
-from torchreg.lightning import Constrain, Regularize
+from torchreg.lightning import Constrain, KeepBest, Regularize
 
 from ..data.problem import BaseProblem
 from ..results.verdict import Score
@@ -35,7 +35,7 @@ class Recorder(Callback):
         score: Score,
         on_epoch: Callable[[], None],
         keeps: Literal["best", "last"] | None,
-        callback: Regularize | Constrain | None,
+        callback: Regularize | Constrain | KeepBest | None,
     ) -> None:
         self.model, self._evaluate, self._splits, self._on_epoch = model, evaluate, splits, on_epoch
         self._score, self._keeps, self._callback = score, keeps, callback
@@ -75,7 +75,7 @@ class Recorder(Callback):
         self._on_epoch()
 
     def _penalty_metrics(self) -> dict[str, float]:
-        if self._callback is None or not self._callback.handles:
+        if not (isinstance(self._callback, Regularize | Constrain) and self._callback.handles):
             return {}
         prefix = "constraint" if isinstance(self._callback, Constrain) else "penalty"
         found = self._callback.handles[0].metrics()

@@ -17,7 +17,7 @@ Spec = dict[str, Any]
 @cache
 def parser_for(kind: type) -> Parser:
     parser = Parser(exit_on_error=False)
-    parser.add_class_arguments(kind, skip={"optimizer_index", "name", "verbose", "keep_best"})
+    parser.add_class_arguments(kind, skip={"optimizer_index", "name", "verbose", "keep_best", "loss"})
     return parser
 
 

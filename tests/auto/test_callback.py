@@ -108,7 +108,7 @@ class Manual(Task):
 
 
 def test_manual_optimisation_asks_for_a_loss():
-    with pytest.raises(ValueError, match=r"validation_step.*Auto\(loss="):
+    with pytest.raises(ValueError, match=r"validation_step.*loss="):
         trainer(auto()).fit(Manual(), TRAINING, VALIDATION)
     trainer(callback := auto(loss=lambda module, batch: loss(module.net, batch))).fit(
         Manual(), TRAINING, VALIDATION
@@ -161,7 +161,7 @@ def probed(task, *data, **options):
 
 
 def test_probes_use_the_loss_of_validation_step():
-    assert {20, 100} >= probed(Validating(), TRAINING, VALIDATION) - {25, 19, 18} >= {20}
+    assert probed(Validating(), TRAINING, VALIDATION) == {2, 23, 24}  # 256 rows in parts of at most 24
 
 
 def test_a_combined_loader_is_read_as_the_trainer_reads_it():

@@ -178,7 +178,7 @@ def test_the_trainer_on_two_gpus_probes_one_loss(tmp_path):
     fitter.args._n_gpu = 2
     host = torchreg.trainers.transformers_host.TrainerHost(fitter)
     batch = torch.utils.data.default_collate(transformers_support.TEXTS[:4])
-    assert_close(host.loss(None, True)(fitter.model, batch), fitter.model(**batch)["loss"])
+    assert_close(host.loss(None, True).function(fitter.model, batch)["loss"], fitter.model(**batch)["loss"])
 
 
 class Logging(Task):

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchreg_experiments
 from tests.experiments.test_table import clean
-from tests.test_curves import drawn
+from tests.validation.test_curves import drawn
 from torchreg_experiments import config as settings
 from torchreg_experiments.data.folder import read_image
 from torchreg_experiments.data.own import OwnData, as_source

@@ -38,8 +38,9 @@ def test_a_busy_module_is_monitored_and_comes_back_trained():
     loss = torch.nn.functional.binary_cross_entropy_with_logits(
         result.model.net(batch["features"]), batch["labels"]
     )
-    assert result.best == "none" and "one seed shows no spread" in result.text
-    assert result.runs[0]["best"]["test_monitor"] == pytest.approx(loss.item(), rel=1e-5)
+    winner = min(result.runs, key=lambda run: run["best"]["val_monitor"])
+    assert result.best == winner["arm"] and "one seed shows no spread" in result.text
+    assert winner["best"]["test_monitor"] == pytest.approx(loss.item(), rel=1e-5)
     assert {path.name for path in Path().iterdir()} == {"mine.py", "runs"}
 
 

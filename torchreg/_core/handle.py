@@ -1,5 +1,6 @@
-"""What `attach` and `constrain` return."""
+"""What `attach`, `constrain`, `regularize` and `keep_best` return."""
 
+from collections.abc import Callable
 from typing import NoReturn, Self
 
 from .checks import State, StoredState
@@ -10,9 +11,9 @@ from .stored import Unpickled
 class Detached(Unpickled):
     """What is left of a hook in a copy of its handle."""
 
-    def __init__(self, hook: Hook) -> None:
-        self.step, self.paused, self.strength = hook.step, hook.paused, hook.strength
-        self._factor, self._state, self._report = hook.factor(), hook.state_dict(), hook.report()
+    def __init__(self, handle: "Handle") -> None:
+        self.step, self.paused, self.strength = handle.step, handle.paused, handle.strength
+        self._factor, self._state, self._report = handle.factor, handle.state_dict(), [handle.report()]
 
     def factor(self) -> float:
         return self._factor
@@ -22,6 +23,9 @@ class Detached(Unpickled):
 
     def report(self) -> list[str]:
         return self._report or [self.describe()]
+
+    def call_to_paste(self, step: int | None) -> list[str]:
+        return []
 
     def state_dict(self) -> State:
         return self._state
@@ -37,10 +41,23 @@ class Detached(Unpickled):
 
 
 class Handle:
-    """A penalty or a constraint at work on an optimizer. As a context manager, it removes itself on exit."""
+    """A penalty, a constraint or `keep_best` at work on an optimizer. A `with` block removes it on exit."""
 
     def __init__(self, hook: Hook | Detached) -> None:
         self._hook = hook
+        self._best: Hook | None = None  # a `keep_best` beside it
+
+    def _also_keep(self, best: Callable[[], Hook]) -> Self:
+        """If that cannot work, nothing stays attached."""
+        try:
+            self._best = best()
+        except BaseException:
+            self.remove()
+            raise
+        return self
+
+    def _hooks(self) -> list[Hook]:
+        return [each for each in (self._hook, self._best) if isinstance(each, Hook)]
 
     @property
     def step(self) -> int:
@@ -71,7 +88,8 @@ class Handle:
 
     @paused.setter
     def paused(self, value: bool) -> None:
-        self._hook.paused = bool(value)
+        for hook in (self._hook, *self._hooks()):
+            hook.paused = bool(value)
 
     def metrics(self) -> dict[str, float]:
         """Measures "sparsity", and "<Term>/value" and "<Term>/strength" for each term, such as "L2/value".
@@ -84,18 +102,21 @@ class Handle:
 
     def report(self) -> str:
         """Each λ, whether the model overfitted, which weights were kept, a call to paste."""
-        return "\n".join(self._hook.report())
+        lines = self._hook.report()
+        lines += [line for line in self._best.report() if line not in lines] if self._best else []
+        return "\n".join(lines + self._hook.call_to_paste(self._best.kept_step if self._best else None))
 
     def load_best(self) -> None:
         """With `keep_best`: checks the weights once more, and writes the best of all checks into the model.
 
         Under DDP, call it on every rank.
         """
-        self._hook.load_best()
+        (self._best or self._hook).load_best()
 
     def remove(self) -> None:
         """Stops the hook. Calling it again does nothing."""
-        self._hook.remove()
+        for hook in self._hooks():
+            hook.remove()
 
     def __enter__(self) -> Self:
         return self
@@ -105,7 +126,7 @@ class Handle:
 
     def state_dict(self) -> State:
         """A snapshot that `torch.load(weights_only=True)` can read. Under FSDP2, call it on every rank."""
-        return self._hook.state_dict()
+        return (self._best.state_dict() if self._best else {}) | self._hook.state_dict()
 
     def load_state_dict(self, state: StoredState) -> None:
         """Continues from a snapshot. Strengths and other arguments stay as they were given.
@@ -113,11 +134,16 @@ class Handle:
         Raises:
             ValueError: The state is from another kind of hook or a newer format. Nothing has changed.
         """
+        keeper = self._best or self._hook
+        if "best" in state and isinstance(keeper, Hook):
+            keeper.check_best(state)
         self._hook.load_state_dict(state)
+        if self._best is not None:
+            self._best.load_state_dict({"best": None, **state, "hook": self._best.describe()})
 
     def __reduce__(self) -> tuple[type["Handle"], tuple[Detached]]:
         """A copy, as in a copied model, keeps the state and acts on nothing."""
-        return Handle, (self._hook if isinstance(self._hook, Detached) else Detached(self._hook),)
+        return Handle, (self._hook if isinstance(self._hook, Detached) else Detached(self),)
 
     def __repr__(self) -> str:
         return f"Handle({self._hook.describe()}, step={self.step}, strength={self.strength:g})"

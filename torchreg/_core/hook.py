@@ -27,6 +27,8 @@ class StillFrozen(NoWeights):
 class Hook(Listener):
     """A subclass calls `listen` once it is set up, and `begin_step` names the phases that it acts in."""
 
+    kept_step: int | None = None  # of the best weights, if it keeps them
+
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
         refuse_deepspeed(model)
         self.model, self._stack = as_model(model), unwrap_optimizer(optimizer)
@@ -85,8 +87,18 @@ class Hook(Listener):
     def metrics(self) -> dict[str, float]:
         raise NotImplementedError
 
+    def call_to_paste(self, step: int | None) -> list[str]:
+        """The code that repeats the strengths which led to this step, or else the present ones."""
+        return []
+
     def load_best(self) -> None:
-        raise ValueError("This handle keeps no weights. Pass keep_best=True to torchreg.regularize.")
+        raise ValueError(
+            "This handle keeps no weights. Use torchreg.keep_best, or regularize(..., keep_best=True)."
+        )
+
+    def check_best(self, state: StoredState) -> None:
+        """Raises if it cannot take the best weights in this state."""
+        raise ValueError("This state has the best weights so far, which would be lost. Pass keep_best=True.")
 
     def masks(self) -> dict[str, Tensor]:
         """By parameter name, the entries that it keeps at zero."""

@@ -16,6 +16,16 @@ def is_distributed() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
+def summed(
+    numbers: list[float], group: "distributed.ProcessGroup | None", device: torch.device
+) -> list[float]:
+    if group is None:
+        return numbers
+    total = torch.tensor(numbers, dtype=torch.float64, device=device)
+    distributed.all_reduce(total, group=group)
+    return total.tolist()
+
+
 class Replicas:
     def __init__(self, given: Resolved) -> None:
         """`given` is the model with the wrappers that the user passed."""

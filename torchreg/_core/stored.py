@@ -95,7 +95,7 @@ _LATER_ATTRIBUTES: dict[str, dict[str, object]] = {
     "L2SP": {"_importance": None},
     "GradientPenalty": {"outputs": "each", "_keeps_the_mode": False},
     "TargetSparsity": {"hold": False, "steps": None},
-    "Regularizing": {"cautious": False},
+    "Regularizing": {"cautious": False, "loss": None},
     "Regularize": {"outputs": None, "per": "example"},
     "Detached": {"_report": []},
 }

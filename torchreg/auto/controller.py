@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Self
 
-from .._core.batches import check_batches
+from .._core.batches import examples_in
 from .._core.checks import State, StoredState, check_count
 from .._core.evaluation import Loss, check_loss
 from .._core.optimizers.dispatch import Phase, Scaling
@@ -13,7 +13,9 @@ from .._core.optimizers.families import decay_rate
 from .._core.tensors import outside_autograd
 from ..hooks.controller import Context, Controller
 from ..hooks.modes import Mode
+from ..validation.reading import check_batches
 from ..validation.scheduled import Validation
+from ..validation.verdict import Story
 from . import overfitting
 from .overfitting import Check, Sample
 from .probe import Probe
@@ -34,7 +36,7 @@ class Auto(Controller):
     results on a test set. While it is off, training is the same bit for bit.
 
     Args:
-        validation: A DataLoader or a list of batches, of which a bounded part is read once. A callback
+        validation: A DataLoader or a list of batches, from which a bounded sample is taken. A callback
             defaults to the trainer's validation data.
         loss: `loss(model, batch)` gives a batch's mean loss, on the scale of the training loss. It gets the
             model in eval mode. A callback defaults to the trainer's loss.
@@ -92,13 +94,30 @@ class Auto(Controller):
         else:
             self.held_out = Validation(self._mode.replicas.given, self.validation, self.loss)
         if weights := self._mode.plan.penalised:  # a loss with no gradient fails now
-            self.held_out.evaluator.gradient(self.held_out.batches[0].cut(_FULL_BATCH)[0].copy, weights)
+            self.held_out.evaluator.gradient(self.held_out.sample.first_rows(2).in_place(), weights)
         self._has_flat_pixels = self.held_out.has_flat_pixels()
         self.held_out.watch_training()
+        self._story = Story.of(self._mode.plan.model)
+        self._story.is_steered, self._leave = True, self._story.join(self._mode.plan.model)
+        self._tell()
         return 1.0
 
     def _finish(self, step: int, factor: float) -> None:
         self.held_out.stop_watching()
+        self._leave()
+
+    def _tell(self) -> None:
+        story, progress = self._story, self._progress
+        story.looks, story.looks_are_whole = (
+            progress.checks,
+            self.held_out.looked_at == self.held_out.examples,
+        )
+        story.is_too_short = not overfitting.can_tell(progress.history)
+        story.gap_has_widened = overfitting.has_widened(progress.history)
+        story.steered_since = story.steered_since if progress.overfit_at is None else progress.overfit_at
+
+    def _next_look(self, step: int) -> int:
+        return self.held_out.due(step, self.held_out.looked_at)
 
     def _strengths(self, mode: Mode, factor: float) -> list[float]:
         terms, pairs = self._progress.terms, zip(mode.plan.names, mode.given, strict=True)
@@ -108,7 +127,7 @@ class Auto(Controller):
         if step >= self._progress.next_probe:
             return False
         if self._progress.overfit_at is None:
-            return step + 1 < self.held_out.due
+            return step + 1 < self._next_look(step + 1)
         return bool(step % self._mode.period)
 
     def _before_step(self, mode: Mode, scaling: Scaling) -> Phase | None:
@@ -118,7 +137,9 @@ class Auto(Controller):
         self.held_out.stop_watching()
         self._batch = self.held_out.probe_batch(progress.position)
         with outside_autograd():
-            loss, gradients = self.held_out.evaluator.gradient(self._batch.copy, weights, progress.loss_scale)
+            loss, gradients = self.held_out.evaluator.gradient(
+                self._batch.in_place(), weights, progress.loss_scale
+            )
             by_weight = dict(zip(weights, gradients, strict=True))
             scales = progress.loss_scale, scaling.gradient_scale
             self._probe = Probe(mode, loss.to(weights[0].device), by_weight, scales)
@@ -126,16 +147,17 @@ class Auto(Controller):
 
     def update(self, context: Context) -> float:
         probe, self._probe, step = self._probe, None, context.step
-        if self._progress.overfit_at is None and self.held_out.is_due(step):  # checks only tell when to start
+        if self._progress.overfit_at is None and step == self._next_look(step):  # looks tell when to start
             with outside_autograd(), self._mode.replicas.with_equal_buffers():
-                self._progress.checks.append(Check(step, self.held_out.check(step)["loss"]))
+                self._progress.checks.append(Check(step, self.held_out.look(step)))
         if probe is not None:
             self._finish_probe(probe)
         return 1.0
 
     def _finish_probe(self, probe: Probe) -> None:
         progress, held_out = self._progress, self.held_out
-        counts = [held_out.examples(), self._batch.examples] if self._batch.is_counted else [math.inf] * 2
+        is_counted = examples_in(self._batch.content) is not None
+        counts = [held_out.looked_at, self._batch.examples] if is_counted else [math.inf] * 2
         with outside_autograd():
             is_shifted = progress.is_shifted if progress.position else held_out.is_shifted()
             sample, readings, (examples, batch_size, votes) = probe.finish(*counts, is_shifted)
@@ -148,6 +170,7 @@ class Auto(Controller):
         spacing = (sample.step - (progress.overfit_at or 0)) / _SPACING * min(batch_size / _FULL_BATCH, 1)
         spacing = max(self.every, min(int(spacing), _WIDEST))
         progress.next_probe = sample.step + (2 * spacing if held_out.is_large else spacing)
+        self._tell()
 
     def _learn(self, sample: Sample, readings: list[Reading], examples: float) -> None:
         progress = self._progress
@@ -188,7 +211,7 @@ class Auto(Controller):
         return {name: term.pull for name, term in self._progress.terms.items()}
 
     def _report(self, factor: float) -> list[str]:
-        return [*self._progress.report(), *self.held_out.remarks()]
+        return [*self._progress.report(self._story.verdict()), *self.held_out.remarks()]
 
     def state_dict(self) -> State:
         self._progress.batch_size = self.held_out.batch_size
@@ -197,6 +220,13 @@ class Auto(Controller):
     def load_state_dict(self, state: StoredState) -> None:
         self._progress = Progress.loaded(state)
         self.held_out.resume(self._progress.batch_size)
+        self._story.steered_since = None
+        self._tell()
+
+    def _forget_losses(self) -> None:
+        """The validation data is new, so they cannot be compared with the coming ones."""
+        self._progress.checks, self._progress.history = [], []
+        self._tell()
 
     def __getstate__(self) -> State:
         """A copy is an `Auto` that has not started."""

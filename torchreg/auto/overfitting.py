@@ -49,6 +49,10 @@ def can_tell(history: Sequence[Sample]) -> bool:
     return min(map(len, _stretches(history))) >= _FEWEST and history[-1].step >= _EARLIEST
 
 
+def has_widened(history: Sequence[Sample]) -> bool:
+    return bool(history) and _mean(_stretches(history)[-1] or history).gap - history[0].gap > _WIDENING
+
+
 def overfits(
     history: Sequence[Sample], checks: Sequence[Check], examples: float, is_linear: bool = False
 ) -> bool:
@@ -118,23 +122,6 @@ def underfits(history: Sequence[Sample]) -> bool:
     setback = math.log(windows[0].loss / best.loss)
     chance = 2 * _error([sample.loss for sample in history[-_WINDOW:]]) / windows[0].loss
     return setback > _SETBACK + chance and setback > windows[0].gap - best.gap
-
-
-def verdict(history: Sequence[Sample], checks: Sequence[Check], overfit_at: int | None) -> str:
-    if overfit_at is not None:
-        return f"The model overfitted, and the strengths have been steered since step {overfit_at:,}."
-    finite = [check for check in checks if math.isfinite(check.loss)]
-    lowest = min(finite, key=lambda check: check.loss, default=None)
-    if lowest is not None and (rise := finite[-1].loss - lowest.loss) > _STALL * abs(lowest.loss):
-        share = f", {rise / abs(lowest.loss):.0%} higher" if lowest.loss else ""
-        return (
-            f"The validation loss was lowest at step {lowest.step:,}, at {lowest.loss:.4g}, and was "
-            f"{finite[-1].loss:.4g} at step {finite[-1].step:,}{share}. The penalty never started, so the "
-            "best weights are earlier ones, which keep_best=True keeps."
-        )
-    if not can_tell(history):
-        return "The run was too short to tell whether the model overfits, so the penalty never started."
-    return "No overfitting was seen, so the model has trained as without a penalty."
 
 
 def _error(values: Sequence[float]) -> float:

@@ -7,7 +7,6 @@ from typing import Self
 
 from .._core.checks import State, StoredState, check_state
 from .._core.stored import AUTO_FORMAT, upgraded_auto
-from . import overfitting
 from .overfitting import Check, Sample
 from .search import Search
 
@@ -50,10 +49,11 @@ class Progress:
             "Check the validation data, and the loss in eval mode."
         )
 
-    def report(self) -> list[str]:
+    def report(self, verdict: str) -> list[str]:
         if self.failures and (self.failures >= _PATIENCE or not self.history):
             return [self._failure()]
-        lines = [overfitting.verdict(self.history, self.checks, self.overfit_at)]
+        waiting = " The penalty waits for clearer signs, and never started." * (self.overfit_at is None)
+        lines = [verdict + waiting]
         if self.is_shifted:
             lines.append(
                 "The validation inputs differ from training's, so the penalty needed clearer overfitting."

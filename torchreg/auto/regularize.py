@@ -1,12 +1,13 @@
 """`regularize`: the line with no choices."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from .._core.checks import StoredState, check_state
+from .._core.checks import State, StoredState, check_state
 from .._core.evaluation import Loss
 from .._core.handle import Handle
 from .._core.model.wrappers import reshard, unwrap
@@ -15,6 +16,7 @@ from .._core.optimizers.wrappers import unwrap_optimizer
 from .._core.stored import FORMAT
 from ..hooks.regularizer import Regularizer
 from ..penalties.reference import L2SP
+from ..validation.best import BestWeights
 from ..validation.scheduled import Validation
 from .controller import Auto
 from .default_penalties import Choice, TrainerHints, choose, trained_slots
@@ -29,6 +31,7 @@ def regularize(
     loss: Loss,
     *,
     keep_best: bool = False,
+    score: Callable[[Any], Any] | None = None,
 ) -> Handle:
     """Chooses penalties and a mode for this model, and steers their λ by the validation data.
 
@@ -39,10 +42,10 @@ def regularize(
     Args:
         model: With its pretrained weights or adapters in place, if it has any.
         optimizer: Any optimizer. Its own `weight_decay` stays, and only what is still missing is added.
-        validation: A DataLoader or a list of batches. A bounded part of it is read once.
+        validation: A DataLoader or a list of batches.
         loss: `loss(model, batch)` gives a batch's mean loss, on the scale of the training loss.
-        keep_best: Keeps the best of the weights and of their running average, for `handle.load_best()`. It
-            changes no step, and holds two copies of the trained weights, one of them on the CPU.
+        keep_best: Also attaches `torchreg.keep_best`, for `handle.load_best()`.
+        score: As in `keep_best`.
 
     Raises:
         TypeError: The model is no nn.Module.
@@ -57,55 +60,53 @@ def regularize(
     >>> regularize(model, torch.optim.Adam(model.parameters()), validation, loss)
     Handle(L2 + FeatureLasso (gradient) with Auto, step=0, strength=0)
     """
-    return chosen_for(model, optimizer, Auto(validation, loss, EVERY), TrainerHints(), keep_best)
-
-
-def chosen_for(
-    model: nn.Module, optimizer: Optimizer, auto: Auto, hints: TrainerHints, keep_best: bool
-) -> Handle:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"regularize looks at the layers, so pass the nn.Module, not a {type(model).__name__}."
         )
-    if auto.validation is None or auto.loss is None:
+    if validation is None or loss is None:
         raise ValueError("regularize needs validation batches, and a function loss(model, batch).")
-    core = unwrap_optimizer(optimizer).core
+    if score is not None and not keep_best:
+        raise ValueError("score chooses the best weights. Pass keep_best=True with it.")
     reshard(unwrap(model))
-    slots = trained_slots(unwrap(model), core, hints)
-    validation = Validation(model, auto.validation, auto.loss)
-    choice = choose(slots, core, validation, hints)
-    return _Chosen(model, optimizer, Auto(validation, auto.loss, auto.every), keep_best, choice)
+    held_out = Validation(model, validation, loss, "regularize", score)
+    handle = Chosen(model, optimizer, Auto(held_out, loss, EVERY), TrainerHints())
+    return handle._also_keep(lambda: BestWeights(optimizer, held_out)) if keep_best else handle
 
 
-class _Chosen(Handle):
+class Chosen(Handle):
     """Its state names the terms, and loading one replaces those that were chosen."""
 
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer, auto: Auto, keep_best: bool, choice: Choice
-    ) -> None:
-        self._parts = model, optimizer, auto, keep_best
-        super().__init__(self._attached(choice))
+    def __init__(self, model: nn.Module, optimizer: Optimizer, auto: Auto, hints: TrainerHints) -> None:
+        assert isinstance(auto.validation, Validation)
+        self._model, self._optimizer, self._auto, self._validation = model, optimizer, auto, auto.validation
+        core = unwrap_optimizer(optimizer).core
+        choice = choose(trained_slots(unwrap(model), core, hints), core, auto.validation, hints)
+        hook, self._choice = self._attached(choice)
+        super().__init__(hook)
 
-    def _attached(self, choice: Choice) -> Regularizer:
-        model, optimizer, unstarted, keep_best = self._parts
-        penalty, auto = choice.penalty(), copy.copy(unstarted)
-        hook = Regularizer(penalty, model, optimizer, choice.mode, auto)
+    def _attached(self, choice: Choice) -> tuple[Regularizer, Choice]:
+        """With the choice as it is stored, which shares L2SP's copy of the weights."""
+        penalty = choice.penalty()
+        hook = Regularizer(penalty, self._model, self._optimizer, choice.mode, copy.copy(self._auto))
         hook.mode.spares_untrained = True
         hook.mode.period = EVERY if takes_decoupled_decay(hook.optimizer) else 1
         copies = [term._reference for term in penalty.modules() if isinstance(term, L2SP)]
-        hook.extra_state["choice"] = choice._replace(reference=copies[0] if copies else {})._asdict()
-        if keep_best:
-            hook.keep_best(lambda: auto.held_out)
-        return hook
+        return hook, choice._replace(reference=copies[0] if copies else {})
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"choice": self._choice._asdict()}
 
     def load_state_dict(self, state: StoredState) -> None:
         check_state("handle from regularize", state, FORMAT, ("choice",))
-        hook = self._attached(Choice(**state["choice"]))
+        before, (hook, choice) = self._hook, self._attached(Choice(**state["choice"]))
+        self._hook, hook.paused = hook, before.paused
         try:
-            hook.load_state_dict(state)
+            super().load_state_dict(state)
         except BaseException:
-            hook.remove()
+            self._hook, before = before, hook
             raise
-        hook.paused = self.paused
-        self._hook.remove()
-        self._hook = hook
+        finally:
+            before.remove()
+        self._choice = choice
+        self._validation.watch_training()

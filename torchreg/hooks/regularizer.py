@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from weakref import WeakSet
 
 import torch
@@ -17,8 +16,6 @@ from .._core.model.wrappers import Model
 from .._core.optimizers.dispatch import Limits, Phase, Phases, Scaling
 from .._core.stored import FORMAT, owner_of
 from ..penalties.base import Penalty, check_penalty
-from ..validation.best import BestWeights
-from ..validation.scheduled import Validation
 from . import advice
 from .collapse import CollapseMonitor
 from .controller import Context, Controller, Reach, Schedule, Unsteered, check_schedule
@@ -116,8 +113,6 @@ class Regularizer(Hook):
         self._masks = Masks(self)
         self._collapse = CollapseMonitor(self.model, self.controller._collapse_advice)
         self._idle = Phases(end_step=self.count_step)
-        self.extra_state: State = {}
-        self.best: BestWeights | None = None
         # A gradient that has the penalty's in it, and its version.
         self._added_to: tuple[int, int] | None = None
         self._adopt(Plan(penalty, self.model, self.optimizer, compile))
@@ -212,22 +207,6 @@ class Regularizer(Hook):
         gradient = self.plan.parameters[0].grad
         return None if gradient is None else (id(gradient), gradient._version)
 
-    def keep_best(self, validation: Callable[[], Validation]) -> None:
-        """It removes this hook if that cannot work."""
-        try:
-            self.best = BestWeights(self, validation())
-        except BaseException:
-            self.remove()
-            raise
-        self.dispatcher.add(self.best, [])
-        self.on_removal += [partial(self.dispatcher.remove, self.best), self.best.validation.stop_watching]
-
-    def load_best(self) -> None:
-        if self.best is None:
-            return super().load_best()
-        self.best.check_last()
-        return self.best.load()
-
     @property
     def strength(self) -> float:
         return self.penalty.strength * self.factor()
@@ -280,11 +259,12 @@ class Regularizer(Hook):
             advice.strengths_in_words(self.mode, strengths),
             *self.controller._report(self._factor),
         ]
-        if self.best is not None:
-            lines += [line for line in self.best.report() if line not in lines]
         if self.schedule is None and self.step and advice.can_measure_alone(self.mode):
             lines += advice.too_weak(self._pulls())
-        return lines + advice.call_to_paste(self.mode, strengths)
+        return lines
+
+    def call_to_paste(self, step: int | None) -> list[str]:
+        return advice.call_to_paste(self.mode, self.strengths())
 
     def remove(self) -> None:
         if self in self.dispatcher.listeners:
@@ -298,11 +278,9 @@ class Regularizer(Hook):
         return self._masks.masks()
 
     def state_dict(self) -> State:
-        state = super().state_dict() | {"factor": self._factor} | self.extra_state
+        state = super().state_dict() | {"factor": self._factor}
         state["controller"] = self.controller.state_dict() if self.schedule is self.controller else None
         state |= {"estimates": self.plan.estimates_state(), "residuals": self.mode.residuals.state_dict()}
-        if self.best is not None:
-            state["best"] = self.best.state_dict()
         if self._masks.is_holding:
             state["zeros"] = self.masks()
         return state | ({"held": cached} if (cached := self.mode.cache.state_dict()) else {})
@@ -313,20 +291,12 @@ class Regularizer(Hook):
         for name, residual in state["residuals"].items():
             if name.removeprefix("#") in self.plan.named:
                 owner_of(name.removeprefix("#"), residual, self.plan.named)
-        if "best" in state:
-            if self.best is None:
-                raise ValueError(
-                    "This state has the best weights so far, which would be lost. Pass keep_best=True."
-                )
-            self.best.check_state(state["best"])
         Masks(self).load_masks(state.get("zeros", {}))  # raises before anything has changed
         cache = GradientCache.loaded(state.get("held", {}), self.plan)
         factor = check_number("The state's factor", state["factor"])
         self.controller.load_state_dict(state["controller"])
         self._masks.load_masks(state.get("zeros", {}))
         self._factor, self._masks.is_holding = factor, "zeros" in state
-        if self.best is not None and "best" in state:
-            self.best.load_state_dict(state["best"])
         self.mode.cache = cache
         self.mode.residuals.load_state_dict(state["residuals"])
         self.plan.load_estimates(state["estimates"])

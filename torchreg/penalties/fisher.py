@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from .._core.batches import Batch, examples_in
+from .._core.batches import examples_in
 from .._core.evaluation import Evaluator, Loss
 from .._core.model.running import own_randomness, runnable
 from .._core.model.wrappers import parameters_by_name
@@ -40,7 +40,7 @@ def fisher(model: nn.Module, batches: Iterable[object], loss: Loss) -> dict[str,
         totals = {name: torch.zeros_like(upcast(p).real) for name, p in named.items()}
         for batch in batches:
             examples += (size := examples_in(batch) or 1)
-            gradients = evaluator.gradient(Batch.of(batch, 1, None).copy, weights)[1]
+            gradients = evaluator.gradient(batch, weights)[1]
             for name, gradient in zip(trained, gradients, strict=True):
                 if gradient is not None:
                     totals[name] += size * squared(upcast(gradient.to_dense()))

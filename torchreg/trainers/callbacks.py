@@ -1,53 +1,55 @@
 """What the Lightning and Hugging Face callbacks share: options, labels, handles and their state."""
 
 import copy
-import os
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import ClassVar, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._core.checks import State, check_count
 from .._core.evaluation import Loss
 from .._core.handle import Handle
 from .._core.hook import Hook, NoWeights, StillFrozen
-from .._core.model.wrappers import unwrap
-from .._core.replicas import Replicas
 from .._core.stored import Unpickled
-from ..auto import regularize as chosen
-from ..auto.default_penalties import TrainerHints
+from ..auto.controller import Auto
+from ..auto.regularize import EVERY, Chosen
 from ..hooks import constraint, regularizer
-from ..hooks.controller import Schedule
-from ..hooks.regularizer import Regularizer
+from ..hooks.controller import Controller, Schedule
 from ..penalties.base import Penalty
-from ..schedules import Auto, Controller
 from ..validation.best import BestWeights
-from ..validation.curves import Curves
-from ..validation.scheduled import Validation
+from ..validation.judge import Score
+from .host import Host, TrainerValidation
 
 
-class Host(Protocol):
-    """A trainer, as the source of the model and of `Auto`'s defaults."""
+class Hosted(Unpickled):
+    """A callback of torchreg's."""
 
-    model: nn.Module
-    hints: TrainerHints
+    _host: Any = None
+    _has_fresh_host = False
+    _digest: object = None  # of the validation data in its last fit
 
-    def validation(self) -> Iterable[object]: ...
+    def _share_host(self, callbacks: Iterable[object], host: Callable[[], Host]) -> None:
+        """At the start of a fit, the first one that is called makes a host for all."""
+        if not self._has_fresh_host:
+            shared = host()
+            for each in (each for each in callbacks if isinstance(each, Hosted)):
+                each._host, each._has_fresh_host = shared, True
+        self._has_fresh_host = False
 
-    def training(self) -> Iterable[object]: ...
+    def _has_new_data(self, validation: TrainerValidation) -> bool:
+        before, self._digest = self._digest, validation.digest
+        return before not in (None, self._digest)
 
-    def loss(self, own: Loss | None, needs_gradient: bool) -> Loss:
-        """The user's own or the trainer's, run on a batch as the trainer would."""
 
-
-class Core(Unpickled):
+class Core(Hosted):
     """Attaches one handle per optimizer while training runs."""
 
     _DEFAULT_NAME: ClassVar[str]
     _OPTIMIZERS: ClassVar[int | None] = None  # how many the trainer can have
     verbose, keep_best = True, False
+    _offered_at, _trainer_s_best = -1, None
     _is_waiting = False  # for frozen weights to join an optimizer
 
     def __init__(self, optimizer_index: int | None, name: str | None, verbose: bool) -> None:
@@ -70,11 +72,11 @@ class Core(Unpickled):
         """One for each optimizer that the callback acts on, during and after training."""
         return list(self._handles.values())
 
-    def _hooks(self) -> dict[int, Hook]:
-        return {index: each._hook for index, each in self._handles.items() if isinstance(each._hook, Hook)}
+    def _hooks(self) -> list[Hook]:
+        return [hook for handle in self.handles for hook in handle._hooks()]
 
     def _masks(self) -> dict[str, Tensor]:
-        return {name: mask for hook in self._hooks().values() for name, mask in hook.masks().items()}
+        return {name: mask for hook in self._hooks() for name, mask in hook.masks().items()}
 
     def _find_label(self, callbacks: Iterable[object]) -> None:
         """Unnamed instances are numbered from the second on."""
@@ -83,27 +85,34 @@ class Core(Unpickled):
             position = [c for c in alike if c.name is None].index(self)
             self._label = f"{self._DEFAULT_NAME}-{position + 1}" if position else self._DEFAULT_NAME
 
-    def _attach(self, optimizer: Optimizer, host: Host) -> Handle:
+    def _attach(self, optimizer: Optimizer) -> Handle:
         raise NotImplementedError
 
-    def _attach_all(self, optimizers: Sequence[Optimizer], host: Host, saved: State) -> None:
+    def _attach_all(self, optimizers: Sequence[Optimizer], saved: State) -> None:
         self._remove_all()
-        self._handles, self._saved, self._optimizers = {}, {}, list(optimizers)
+        self._handles, self._saved, self._optimizers, self._offered_at = {}, {}, list(optimizers), -1
         problem = ValueError(
             f"{type(self).__name__} needs an optimizer. Return one from configure_optimizers."
         )
         for index in range(len(optimizers)) if self.optimizer_index is None else [self.optimizer_index]:
             self._check_index(index, len(optimizers))
             try:
-                handle = self._handles[index] = self._attach(optimizers[index], host)
+                handle = self._handles[index] = self._attach(optimizers[index])
             except NoWeights as error:
                 problem = error
                 continue
             if str(index) in saved:
                 handle.load_state_dict(saved[str(index)])
         self._is_waiting = not self._handles
-        if self._is_waiting and not (host.hints.thaws and isinstance(problem, StillFrozen)):
+        if self._is_waiting and not (self._host.hints.thaws and isinstance(problem, StillFrozen)):
             raise problem
+        for hook in self._hooks():
+            auto = getattr(hook, "schedule", None)
+            if isinstance(auto, Auto) and self._has_new_data(auto.held_out):  # type: ignore[arg-type]
+                auto._forget_losses()
+        if best := self._best():
+            self._trainer_s_best = self._host.best_so_far()
+            best.offer() if best.awaits_trainer else best.score_again()
 
     def _refuse_lost_state(self, stored: Iterable[str], callbacks: Iterable[object]) -> None:
         """For a callback that finds no state. If all stored ones have an owner, it is new and starts."""
@@ -119,9 +128,43 @@ class Core(Unpickled):
         # Until the unnamed instances are numbered, their keys only need to differ.
         return f"torchreg[{self._label or id(self)}]"
 
+    def _refuse_two_keepers(self, callbacks: Iterable[object]) -> None:
+        if sum(isinstance(each, Core) and each.keep_best for each in callbacks) > 1:
+            raise ValueError(
+                "Two callbacks would each choose the last weights. Leave keep_best to one of them."
+            )
+
     def _best(self) -> BestWeights | None:
-        hooks = [hook for hook in self._hooks().values() if isinstance(hook, Regularizer)]
-        return next((hook.best for hook in hooks if hook.best is not None), None)
+        return next((hook for hook in self._hooks() if isinstance(hook, BestWeights)), None)
+
+    def _keeper(self, optimizer: Optimizer, validation: TrainerValidation) -> BestWeights:
+        self._validation = validation
+        return BestWeights(optimizer, validation, checks_itself=False)
+
+    def _take_results(self) -> None:
+        """The trainer has just validated."""
+        if (best := self._best()) is None:
+            return
+        best.awaits_trainer, score = False, self._validation.trainer_s_score()
+        measure = self._validation.measure
+        if score is not None or measure is None or measure.is_loss:
+            best.offer(score)
+            self._offered_at = self._host.step
+
+    def _take_the_trainer_s_best(self) -> None:
+        """Before the next step. A monitored value may be logged after validation, or by a callback."""
+        if (best := self._best()) is None or (now := self._host.best_so_far()) is self._trainer_s_best:
+            return
+        self._trainer_s_best, measure = now, self._validation.measure
+        if now is not None and measure is not None and self._offered_at != self._host.step:
+            measure.read()  # which tells whether torchreg can
+            if not self._validation.can_be_measured:
+                best.offer(Score(score=self._host.agreed({"": now})[""]))
+
+    def _settle(self) -> None:
+        if best := self._best():
+            self._take_the_trainer_s_best()
+            best.settle(is_validated=self._offered_at == self._host.step)
 
     def _finish(self, prints: bool) -> None:
         self._remove_all()
@@ -145,7 +188,8 @@ class Core(Unpickled):
 
     def __getstate__(self) -> dict[str, object]:
         """A copy has the state, and no hold on the model or its optimizers."""
-        return vars(self) | {"_saved": self._states(), "_handles": {}, "_optimizers": []}
+        cut: dict[str, object] = {"_handles": {}, "_optimizers": [], "_host": None, "_validation": None}
+        return vars(self) | cut | {"_saved": self._states()}
 
 
 class Regularizing(Core):
@@ -161,6 +205,7 @@ class Regularizing(Core):
         compile: bool = False,
         cautious: bool = False,
         keep_best: bool = False,
+        loss: Loss | str | None = None,
         optimizer_index: int | None = None,
         name: str | None = None,
         verbose: bool = True,
@@ -178,41 +223,40 @@ class Regularizing(Core):
                 "Without a penalty, Regularize chooses the mode and steers λ itself. Pass a penalty, or "
                 "leave out mode, precondition, compile, cautious and any schedule but Auto."
             )
+        if loss is not None and not (penalty is None or keep_best or isinstance(schedule, Auto)):
+            raise ValueError("Only keep_best and Auto read a validation loss. Leave out loss=.")
         super().__init__(optimizer_index, name, verbose)
-        self.penalty, self.cautious, self.keep_best = penalty, cautious, keep_best
+        self.penalty, self.cautious, self.keep_best, self.loss = penalty, cautious, keep_best, loss
         self.mode, self.schedule, self.precondition, self.compile = mode, schedule, precondition, compile
 
-    def _on_weights(self) -> Penalty | None:
-        return self.penalty
-
-    def _uses_defaults(self) -> bool:
-        """Whether its checks are on the trainer's own validation data and loss."""
-        return not (
-            isinstance(self.schedule, Auto) and (self.schedule.loss or self.schedule.validation is not None)
-        )
-
-    def _attach(self, optimizer: Optimizer, host: Host) -> Handle:
+    def _attach(self, optimizer: Optimizer) -> Handle:
+        host, validation = self._host, None
         schedule = copy.deepcopy(self.schedule) if isinstance(self.schedule, Controller) else self.schedule
-        keeps = self.keep_best and self._best() is None  # one handle keeps the whole model
         if self.penalty is None and schedule is None:
-            schedule = Auto(every=chosen.EVERY)
+            schedule = Auto(every=EVERY)
         if isinstance(schedule, Auto):
-            schedule.loss = host.loss(schedule.loss, needs_gradient=True)
-            if schedule.validation is None:
-                schedule.validation = host.validation()
-            if self.penalty is None:
-                return chosen.chosen_for(host.model, optimizer, schedule, host.hints, keeps)
-        penalty = self._on_weights()
-        assert penalty is not None
-        options = self.mode, schedule, self.precondition, self.compile, self.cautious
-        hook = Regularizer(penalty, host.model, optimizer, *options)
-        if keeps and isinstance(schedule, Auto):
-            hook.keep_best(lambda: schedule.held_out)
-        elif keeps:
-            hook.keep_best(
-                lambda: Validation(host.model, host.validation(), host.loss(None, False), "keep_best")
-            )
-        return Handle(hook)
+            validation = host.validation(schedule.loss or self.loss, True, schedule.validation)
+            schedule.validation, schedule.loss = validation, validation.evaluator.loss
+        if self.penalty is None:
+            assert isinstance(schedule, Auto)
+            handle: Handle = Chosen(host.model, optimizer, schedule, host.hints)
+        else:
+            options = self.mode, schedule, self.precondition, self.compile, self.cautious
+            handle = Handle(regularizer.Regularizer(self.penalty, host.model, optimizer, *options))
+        if self.keep_best and self._best() is None:  # one keeps the whole model
+            handle._also_keep(lambda: self._keeper(optimizer, validation or host.validation(self.loss)))
+        return handle
+
+
+class Keeping(Core):
+    _DEFAULT_NAME, keep_best = "keep_best", True
+
+    def __init__(self, loss: Loss | str | None = None, *, verbose: bool = True) -> None:
+        super().__init__(0, None, verbose)
+        self.loss = loss
+
+    def _attach(self, optimizer: Optimizer) -> Handle:
+        return Handle(self._keeper(optimizer, self._host.validation(self.loss)))
 
 
 class Constraining(Core):
@@ -233,60 +277,7 @@ class Constraining(Core):
         super().__init__(optimizer_index, name, verbose)
         self.penalty, self.bound, self.per, self.equal = penalty, bound, per, equal
 
-    def _attach(self, optimizer: Optimizer, host: Host) -> Handle:
+    def _attach(self, optimizer: Optimizer) -> Handle:
         return constraint.constrain(
-            self.penalty, host.model, optimizer, bound=self.bound, per=self.per, equal=self.equal
+            self.penalty, self._host.model, optimizer, bound=self.bound, per=self.per, equal=self.equal
         )
-
-
-class Drawing:
-    """What the `Curves` callbacks share."""
-
-    def __init__(
-        self,
-        log_dir: str | os.PathLike[str] | None = "auto",
-        *,
-        loss: Loss | None = None,
-        test: Iterable[object] | None = None,
-        verbose: bool = True,
-    ) -> None:
-        self.log_dir, self.loss, self.test, self.verbose = log_dir, loss, test, verbose
-        self._curves: Curves | None = None
-        self._saved: State | None = None
-        self._best: BestWeights | None = None
-
-    def _start(self, host: Host, callbacks: Iterable[object], folder: str | os.PathLike[str]) -> None:
-        """`folder` is the trainer's own."""
-        keepers = [each for each in callbacks if isinstance(each, Regularizing) and each._uses_defaults()]
-        self._best = (
-            next(filter(None, (each._best() for each in keepers)), None) if self.loss is None else None
-        )
-        self._curves = Curves(
-            host.model,
-            host.loss(self.loss, needs_gradient=False),
-            folder if self.log_dir == "auto" else self.log_dir,
-            train=host.training(),
-            validation=self._best.validation if self._best else host.validation(),
-            test=self.test,
-        )
-        ranks = Replicas(unwrap(host.model)).group_or_world  # a trainer calls us on all of them
-        for split in self._curves._splits.values():
-            split.ranks = ranks
-        if self._saved is not None:
-            self._curves.load_state_dict(self._saved)
-
-    def _log(self, step: int) -> None:
-        if self._curves is not None and step not in [point.step for point in self._curves._points[-1:]]:
-            self._curves._log(step, None if self._best is None else self._best.step)
-
-    def report(self) -> str:
-        """As `torchreg.Curves.report`."""
-        return "Training has not begun." if self._curves is None else self._curves.report()
-
-    def _finish(self, prints: bool) -> None:
-        if prints and self.verbose:
-            print(f"torchreg: {self.report()}")
-
-    def __getstate__(self) -> dict[str, object]:
-        saved = self._saved if self._curves is None else self._curves.state_dict()
-        return vars(self) | {"_saved": saved, "_curves": None, "_best": None}

@@ -1,25 +1,84 @@
 """Lightning's own features that touch the optimizer, the weights or the checks."""
 
 import math
+import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import Tensor
 
 from .._core.hook import Hook
 from .._core.model.wrappers import parameters_by_name
 from ..auto.default_penalties import TrainerHints
 from ..hooks.regularizer import Regularizer
+from ..validation.board import unused
+from .host import Monitor
 
 _AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")
 
 
-def _callbacks(trainer: Trainer, *kinds: str) -> list[Callback]:
+def _callbacks(trainer: Trainer, *kinds: str) -> list[Any]:
     """By the names of their classes, since pytorch_lightning has its own."""
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
     return [each for each in callbacks if any(cls.__name__ in kinds for cls in type(each).__mro__)]
+
+
+def savers(trainer: Trainer) -> list[Any]:
+    return _callbacks(trainer, "ModelCheckpoint")
+
+
+def stoppers(trainer: Trainer) -> list[Any]:
+    return _callbacks(trainer, "EarlyStopping")
+
+
+def monitor_of(callback: Any) -> Monitor | None:
+    """ModelCheckpoint can also monitor its own counters, to keep the latest files."""
+    if callback is None or callback.monitor in (None, "step", "epoch"):
+        return None
+    return Monitor(callback.monitor, 1 if callback.mode == "max" else -1)
+
+
+def monitors(trainer: Trainer) -> list[Monitor]:
+    """Of the checkpoints, then of early stopping, then of the schedulers."""
+    plateaus = [
+        config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau and config.monitor
+    ]
+    own = [Monitor(str(c.monitor), 1 if getattr(c.scheduler, "mode", "") == "max" else -1) for c in plateaus]
+    return [*filter(None, map(monitor_of, savers(trainer) + stoppers(trainer))), *own]
+
+
+def save_as_best(trainer: Trainer, score: float | None, ranks_are_alive: bool) -> str | None:
+    """Writes the model as it is to a new file, and makes that the trainer's best checkpoint."""
+    active = [saver for saver in savers(trainer) if saver.save_top_k != 0 and saver.dirpath is not None]
+    if not active or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return None
+    monitoring = next((saver for saver in active if monitor_of(saver)), None)
+    saver, may_talk = monitoring or active[0], ranks_are_alive or trainer.world_size == 1
+    path = unused(os.path.join(saver.dirpath, "keep_best"), saver.FILE_EXTENSION)  # noqa: PTH118
+    # ckpt_path="best" asks the first one.
+    saver.best_model_path = active[0].best_model_path = trainer.strategy.broadcast(path) if may_talk else path
+    if monitoring is not None and score is not None:
+        monitoring.best_model_score = torch.tensor(score)
+    if may_talk:
+        trainer.save_checkpoint(saver.best_model_path, saver.save_weights_only)
+    elif trainer.is_global_zero:  # a barrier or a sharded optimizer's state would wait for the others
+        trainer.strategy.save_checkpoint(trainer._checkpoint_connector.dump_checkpoint(True), path)
+    return saver.best_model_path
+
+
+def after_the_other_callbacks(trainer: Trainer, action: Callable[[], None]) -> None:
+    """Called in `on_exception`, where a checkpoint may yet be written of the weights that training left."""
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+
+    def last(*arguments: object) -> None:
+        callbacks.pop()
+        action()
+
+    callbacks.append(LambdaCallback(on_exception=last))
 
 
 def hints(trainer: Trainer) -> TrainerHints:

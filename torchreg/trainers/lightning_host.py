@@ -1,188 +1,248 @@
-"""The callbacks' defaults in Lightning: the trainer's data and the module's loss."""
+"""What a Lightning trainer has declared, and a run of its validation loop that leaves no trace."""
 
-import inspect
+import io
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import partial
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.utilities import CombinedLoader
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from .._core.batches import Batch, check_batches, own_reader
-from .._core.evaluation import Loss
-from .._core.model.preserve import preserve_state
+from .._core.batches import copied, examples_in, has_rows, rows_of, tensors_in
+from .._core.evaluation import Evaluator, Loss
+from .._core.model.preserve import own_attributes, restore_later
 from .._core.model.running import own_randomness
-from . import lightning_features as _features
-
-_BATCH_INDEX = 1  # a first batch often gets extra work, such as plots
-_SPLIT = re.compile(r"(?i)^val(id(ation)?)?[_/ .-]|[_/ .-]val(id(ation)?)?$")
-_ERROR = re.compile(r"(?i)mse|mae|nll|entropy|(^|[_/])b?ce$")
-_SCORE = re.compile(r"(?i)acc|auc|auroc|f1|precision|recall|r2|iou|dice|score|corr|psnr|ssim")
-
-
-class LightningHost:
-    def __init__(self, module: LightningModule) -> None:
-        self.model: nn.Module = module
-        self._trainer, self.hints = module.trainer, _features.hints(module.trainer)
-
-    def validation(self) -> Iterable[object]:
-        loop = self._trainer.fit_loop.epoch_loop.val_loop
-        # The trainer sets its loaders up only once it validates, and then gives each rank another share.
-        loaders: Any = loop._combined_loader if self._trainer.world_size == 1 else None
-        if loaders is None:
-            with own_randomness(0, torch.device("cpu")):
-                loaders = loop._data_source.dataloader() if loop._data_source.is_defined() else []
-        if loaders is None or loaders == []:
-            raise ValueError(
-                "This callback needs validation data. Pass val_dataloaders to fit, or define val_dataloader."
-            )
-        return _batches(loaders if hasattr(loaders, "flattened") else CombinedLoader(loaders, "sequential"))
-
-    def training(self) -> Iterable[object]:
-        return _batches(self._trainer.fit_loop._combined_loader)
-
-    def loss(self, own: Loss | None, needs_gradient: bool) -> Loss:
-        maximises = any(
-            optimizer.param_groups[0].get("maximize") for optimizer in self._trainer.optimizers[:1]
-        )
-        return partial(_as_the_trainer_would, own or _ModuleLoss(-1 if maximises else 1, needs_gradient))
+from ..validation.reading import batches_of, check_batches, left_as_it_was, reading
+from . import lightning_features as features
+from . import lightning_loss as losses
+from .host import Host, Monitor, TrainerLoss
+from .lightning_loss import Logged, Place
 
 
-def _batches(combined: Any) -> Iterable[object]:
-    """Of several loaders that the trainer reads in turn, the first."""
-    for loader in combined.flattened:
-        check_batches("A loader", loader)
-    if combined._mode == "sequential" or combined.iterables is combined.flattened[0]:
-        return combined.flattened[0]
-    return _Together(combined)
+class _Loaders(NamedTuple):
+    """Loaders that a trainer reads in turn or together, each up to its limit."""
+
+    combined: Any
+    limits: list[float]
+
+    @property
+    def places(self) -> list[Place]:
+        count = len(self.combined.flattened) if self.combined._mode == "sequential" else 1
+        return [Place(number, count > 1) for number in range(count)]
+
+    def batches(self, number: int = 0) -> Iterable[object]:
+        loaders = self.combined.flattened
+        for loader in loaders:
+            check_batches("A loader", loader)
+        if self.combined._mode == "sequential" or self.combined.iterables is loaders[0]:
+            return _limited(loaders[number], self.limits[number])
+        return _Together(*self)
 
 
 class _Together:
-    def __init__(self, combined: Any) -> None:
-        self._combined = combined
+    def __init__(self, combined: Any, limits: list[float]) -> None:
+        self.loaders, self._combined, self._limits = combined.flattened, combined, limits
+
+    def own(self) -> CombinedLoader:
+        """The trainer's own is in the middle of a pass."""
+        combined = CombinedLoader(self._combined.iterables, self._combined._mode)
+        combined.limits = self._limits
+        return combined
 
     def __iter__(self) -> Iterator[object]:
-        together = CombinedLoader(self._combined.iterables, self._combined._mode)
-        together.flattened = list(map(own_reader, self._combined.flattened))
-        return (batch for batch, *_ in together)
+        return (batch for batch, *_ in self.own())
 
 
-def _as_the_trainer_would(loss: Loss, module: LightningModule, batch: object) -> object:
-    """The module's attributes are put back afterwards."""
-    trainer = module.trainer
-    _divert_logs(module, {})
-    stage, loggers = trainer.state.stage, trainer.loggers
-    trainer.validating = True  # transfer hooks ask this before they augment
-    trainer.loggers = [DummyLogger() for _ in loggers]
-    try:
-        batch = trainer.precision_plugin.convert_input(batch)
-        batch = module._on_before_batch_transfer(batch)
-        batch = trainer.strategy.batch_to_device(batch)
-        with trainer.precision_plugin.train_step_context():
-            return loss(module, batch)
-    finally:
-        trainer.state.stage, trainer.loggers = stage, loggers
+class _InTurn:
+    def __init__(self, loaders: list[Any], limit: int | None = None) -> None:
+        self.loaders, self._limit = loaders, limit
+
+    def __iter__(self) -> Iterator[object]:
+        return islice(chain.from_iterable(map(batches_of, self.loaders)), self._limit)
 
 
-def _divert_logs(module: LightningModule, logged: dict[str, Any]) -> None:
-    def log(name: str, value: object, *args: object, **kwargs: object) -> None:
-        logged[_SPLIT.sub("", name)] = value
-
-    for part in module.modules():
-        if hasattr(type(part), "training_step") and hasattr(type(part), "log"):
-            vars(part)["log"] = log
+def _limited(loader: Any, limit: float) -> Iterable[object]:
+    return loader if limit >= (sized_len(loader) or math.inf) else _InTurn([loader], int(limit))
 
 
-class _AsWithoutGraph(TorchFunctionMode):
-    """A validation_step counts on running with no gradient when it converts its outputs."""
+class LightningHost(Host):
+    def __init__(self, module: LightningModule) -> None:
+        trainer = self._trainer = module.trainer
+        super().__init__(trainer.strategy.model or module)
+        self._module, self.hints, self._place = module, features.hints(trainer), Place()
+        self._loop = trainer.fit_loop.epoch_loop.val_loop
+        self._uses_training_step = False
+        self._loaders: _Loaders | None = None
+        self._logged: dict[Place, Logged] = {}
+        self._saver = next((each for each in features.savers(trainer) if features.monitor_of(each)), None)
+        self.monitor = features.monitor_of(self._saver)
 
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.numpy, Tensor.__array__, Tensor.__deepcopy__):
-            args = (args[0].detach(), *args[1:])
-        return func(*args, **kwargs or {})
+    @property
+    def step(self) -> int:
+        return self._trainer.global_step
 
+    def best_so_far(self) -> object:
+        return self._saver and self._saver.best_model_score
 
-class _ModuleLoss:
-    """The loss that `validation_step` logs or returns, or else `training_step`'s. The first batch decides."""
+    def tag(self, name: str) -> str | None:
+        return None if (tag := losses.tag_of(name)) == "loss" else tag
 
-    def __init__(self, sign: int, needs_gradient: bool) -> None:
-        self._sign, self._needs_gradient = sign, needs_gradient
-        self._name: str | None = None  # of the logged loss, or "" for the returned one
-        self._validates: bool | None = None
+    def note_validation(self) -> None:
+        if self._loaders is not None and self._loaders.combined is not self._loop._combined_loader:
+            self._loaders = None
+            self.read_again()
+        self.note_results(_results_of(self._loop))
 
-    def __call__(self, module: LightningModule, batch: object) -> dict[str, Any]:
-        if self._validates is None:
-            # It may need what a hook prepares at the start of validation.
-            with (
-                suppress(Exception),
-                preserve_state(module.modules()),
-                torch.set_grad_enabled(self._needs_gradient),
-            ):
-                self._name = self._chosen(
-                    _run(module, module.validation_step, Batch.of(batch, 1, None).copy())
+    def _validation_loaders(self) -> _Loaders:
+        if self._loaders is not None:
+            return self._loaders
+        loop, source = self._loop, self._loop._data_source
+        with own_randomness(0, self._module.device):
+            if loop._combined_loader is None and source.is_defined():  # the trainer has not validated yet
+                with self._own_loop() as loop:
+                    loop.setup_data()
+            if loop._combined_loader is not None:
+                self._loaders = _Loaders(loop._combined_loader, loop._max_batches)
+            elif source.is_defined() and (given := source.dataloader()):  # it never will
+                combined = given if hasattr(given, "flattened") else CombinedLoader(given, "sequential")
+                self._loaders = _Loaders(combined, [math.inf] * len(combined.flattened))
+            else:
+                raise ValueError(
+                    "This callback needs validation data. Pass val_dataloaders, or define val_dataloader."
                 )
-            self._validates = self._name is not None
-            if not self._validates:
-                _check_training_step(module)
-        values = _run(module, module.validation_step if self._validates else module.training_step, batch)
-        loss = values.pop(self._name or "", None)  # None skips a batch
-        sign = 1 if self._name else self._sign
-        others = {name: value for name, value in values.items() if name and self._validates}
-        return others | {"loss": torch.tensor(math.nan) if loss is None else sign * loss}
+        return self._loaders
 
-    def _chosen(self, values: dict[str, Any]) -> str | None:
-        def is_usable(value: object) -> bool:
-            if not isinstance(value, Tensor):
-                return isinstance(value, float) and not self._needs_gradient
-            return value.numel() == 1 and (value.requires_grad or not self._needs_gradient)
+    def validation_data(self) -> Iterable[object]:
+        return self._validation_loaders().batches(self._place.number)
 
-        losses = [name for name in values if "loss" in name.lower()]
-        is_logged_as = [name for name in values if name and values[name] is values[""]]
-        whole = [name for name in losses if name in ("loss", "total_loss") or name in is_logged_as]
-        # With one logged loss, a returned number that differs from it is something else, such as R².
-        is_other = any(_SCORE.search(name) for name in is_logged_as) or (
-            len(losses) == 1 and not _are_equal(values[losses[0]], values[""])
+    def training_data(self) -> Iterable[object]:
+        """Of several loaders that training reads together, those whose batches validation can take."""
+        combined: Any = self._trainer.fit_loop._combined_loader
+        together = _Loaders(combined, combined.limits).batches()
+        if not isinstance(together, _Together) or self._uses_training_step:
+            return together
+        form = self._form(self.validation_data())
+        if self._form(together) == form:
+            return together
+        alike = [
+            each for each in map(_limited, combined.flattened, combined.limits) if self._form(each) == form
+        ]
+        if not alike:
+            raise ValueError("No training loader has batches like validation's, so no one loss fits both.")
+        return _InTurn(alike)
+
+    def _first(self, data: Iterable[object]) -> object:
+        with own_randomness(0, self._module.device), reading(data) as batches:
+            return next(batches, None)
+
+    def _form(self, data: Iterable[object]) -> object:
+        return isinstance(batch := self._first(data), Mapping) and sorted(batch), len(tensors_in(batch))
+
+    def loss(self, given: Loss | str | None, needs_gradient: bool) -> TrainerLoss:
+        trainer, key = self._trainer, None
+        monitors = features.monitors(trainer)
+        if isinstance(given, str) and not self._has_step():
+            raise ValueError(f"loss is {given!r}, but the module has no validation_step to log it.")
+        if callable(given):
+            return TrainerLoss(partial(losses.own_loss, given, self._place), None)
+        if self._has_step():
+            place = self._place = self._place_of([given] if given else [each.name for each in monitors])
+            logged = self._first_values(place)
+            lower, higher = ([each.name for each in monitors if each.sign == sign] for sign in (-1, 1))
+            if given:
+                key = losses.named_loss(given, logged, place, needs_gradient)
+            else:
+                key = losses.declared_loss(logged, place, lower, higher, needs_gradient)
+            self._settle_monitor(logged)
+        sign = -1 if any(each.param_groups[0].get("maximize") for each in trainer.optimizers[:1]) else 1
+        if key is None:
+            losses.check_training_step(self._module)
+            self._uses_training_step = True
+            return TrainerLoss(partial(losses.training_loss, sign, self._place), "the loss of training_step")
+        return TrainerLoss(
+            partial(losses.validation_loss, key, sign if key == losses.RETURNED else 1, self._place), key
         )
-        only = losses if len(losses) == 1 else []
-        returned = [] if is_other else [""]
-        candidates = [*whole, *only, *returned, *losses, *filter(_ERROR.search, values)]
-        return next((name for name in candidates if is_usable(values[name])), None)
 
+    def _has_step(self) -> bool:
+        """By the class that defines it, since pytorch_lightning has its own base class."""
+        step = getattr(self._module.validation_step, "__qualname__", "")
+        return step != LightningModule.validation_step.__qualname__
 
-def _are_equal(first: Any, second: Any) -> bool:
-    with suppress(TypeError, ValueError, RuntimeError):
-        return math.isclose(*(torch.as_tensor(each).item() for each in (first, second)), rel_tol=1e-5)
-    return False
-
-
-def _check_training_step(module: LightningModule) -> None:
-    if (
-        "dataloader_iter" in inspect.signature(module.training_step).parameters
-        or not module.automatic_optimization
-    ):
-        raise ValueError(
-            "This training_step steps its optimizers or reads its batches itself, so torchreg cannot call "
-            "it. Log or return the loss in validation_step, or pass schedule=Auto(loss=lambda module, "
-            "batch: ...)."
+    def _settle_monitor(self, logged: Logged) -> None:
+        """With no monitored checkpoint, early stopping tells the user's measure, if a batch logs it."""
+        stoppers = filter(None, map(features.monitor_of, features.stoppers(self._trainer)))
+        monitor = self.monitor or next(
+            (each for each in stoppers if logged.key_of(each.name, self._place)), None
         )
+        if monitor is not None:
+            self.monitor = Monitor(logged.key_of(monitor.name, self._place) or monitor.name, monitor.sign)
+
+    def _place_of(self, names: list[str]) -> Place:
+        """The loader on which the first of these is logged, or else the first loader."""
+        places = self._validation_loaders().places
+        found = (place for name in names for place in places if self._first_values(place).key_of(name, place))
+        return next(found, places[0])
+
+    def _first_values(self, place: Place) -> Logged:
+        """What validation_step logs for a few rows, with a graph to tell what can be differentiated."""
+        if place not in self._logged:
+            batch = self._first(self._validation_loaders().batches(place.number))
+            if batch is None:
+                raise ValueError("The validation data is empty. Pass a loader with at least one batch.")
+            run = partial(losses.validation_values, place)
+            with Evaluator(self.model, run, "").without_trace(), torch.enable_grad():
+                self._logged[place] = _for_a_few_rows(partial(run, self._module), batch)
+        return self._logged[place]
+
+    @contextmanager
+    def _own_loop(self) -> Iterator[Any]:
+        """A validation loop like the trainer's, within which the trainer has no callbacks and no loggers."""
+        trainer: Any = self._trainer
+        with ExitStack() as undo:
+            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+            for owner in (trainer, trainer.state, trainer.strategy, trainer.fit_loop.epoch_loop, *schedulers):
+                undo.enter_context(own_attributes(owner))
+            for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
+                restore_later(group, undo)  # under manual optimisation, a hook may step a scheduler
+            trainer.callbacks, trainer.loggers = [], [DummyLogger() for _ in trainer.loggers]
+            trainer.profiler, trainer.strategy.model = PassThroughProfiler(), self._module  # without DDP
+            trainer._logger_connector = type(trainer._logger_connector)(trainer)
+            trainer.validating = True
+            loop = type(self._loop)(trainer, self._loop._trainer_fn, self._loop._stage, False, False)
+            loop._data_source, trainer.fit_loop.epoch_loop.val_loop = self._loop._data_source, loop
+            yield loop
+
+    def validate(self) -> Mapping[str, object]:
+        combined, limits = self._validation_loaders()
+        with left_as_it_was(combined.flattened), self._own_loop() as loop, redirect_stdout(io.StringIO()):
+            losses.reset_metrics(self._module)
+            loop._combined_loader = _Together(combined, limits).own()
+            loop._max_batches, loop._last_val_dl_reload_epoch = limits, self._trainer.current_epoch
+            loop.run()
+            return dict(self._trainer.callback_metrics)
 
 
-def _run(module: LightningModule, step: Callable[..., object], batch: object) -> dict[str, Any]:
-    """What the step logs, and under "" the loss that it returns."""
-    logged: dict[str, Any] = {}
-    _divert_logs(module, logged)
-    parameters = inspect.signature(step).parameters.values()
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    count = len(positional) if len(positional) == len(parameters) else max(len(positional), 2)
-    with _AsWithoutGraph():
-        output = step(*(batch, _BATCH_INDEX, 0)[:count])  # the third is the loader's index
-    return logged | {
-        "": output.get("loss", output.get("val_loss")) if isinstance(output, Mapping) else output
+def _results_of(loop: Any) -> dict[str, object]:
+    """Those of the trainer's metrics that this loop has logged."""
+    metas = [result.meta for result in loop._results.values()]
+    keys = {
+        Place(m.dataloader_idx or 0, m.add_dataloader_idx and m.dataloader_idx is not None).key(m.name)
+        for m in metas
     }
+    return {key: value for key, value in loop.trainer.callback_metrics.items() if key in keys}
+
+
+def _for_a_few_rows(run: Callable[[object], Logged], batch: object) -> Logged:
+    if has_rows(batch) and (examples_in(batch) or 0) > 2:
+        with suppress(
+            RuntimeError, ValueError, LookupError, AssertionError
+        ):  # it cannot be cut, or fails again
+            return run(rows_of(batch, range(2)))
+    return run(copied(batch))

@@ -1,25 +1,26 @@
-"""What the callbacks need of the Hugging Face Trainer: its data, its loss and its backward pass."""
+"""What the callbacks need of the Hugging Face Trainer: its data, its loss and its evaluation."""
 
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import Trainer
+from transformers.trainer import TRAINER_STATE_NAME
 
-from .._core.batches import examples_in
 from .._core.checks import State
 from .._core.evaluation import Loss
 from .._core.model.preserve import own_attributes
-from .._core.model.selection import Patterns
-from .._core.tensors import add_up
-from ..auto.default_penalties import TrainerHints
-from ..penalties.activity import Activity
-from ..penalties.base import Penalty
+from ..validation.board import unused
+from ..validation.held_out import TOKENS
+from ..validation.reading import left_as_it_was
+from .host import Host, Monitor, TrainerLoss
+
+_NO_SCORES = ("loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
 
 
 def running_trainer() -> tuple[Trainer, str | None]:
@@ -32,28 +33,90 @@ def running_trainer() -> tuple[Trainer, str | None]:
     raise RuntimeError("This callback runs only within Trainer.train(). Elsewhere, use torchreg.attach.")
 
 
-class TrainerHost:
-    hints = TrainerHints()
+def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """Until `undo` closes, the method goes through the wrapper, which gets the original first."""
+    own = vars(owner)
+    undo.callback(own.update, {name: own[name]}) if name in own else undo.callback(own.pop, name, None)
+    own[name] = partial(wrapper, getattr(owner, name))
 
+
+class TrainerHost(Host):
     def __init__(self, trainer: Trainer) -> None:
         assert trainer.model_wrapped is not None
-        self._trainer = trainer
-        self.model: nn.Module = trainer.model_wrapped
+        super().__init__(trainer.model_wrapped)
+        self._trainer, self._set = trainer, None
+        if name := trainer.args.metric_for_best_model:
+            name = name if name.startswith("eval_") else f"eval_{name}"
+            self.monitor = Monitor(name, 1 if trainer.args.greater_is_better else -1)
+        if isinstance(sets := trainer.eval_dataset, dict):  # the Trainer puts a set's name into its metrics'
+            named = [each for each in sets if (name or "").startswith(f"eval_{each}_")]
+            self._set = max(named, key=len, default=next(iter(sets)))
+        self._prefix = "eval_" if self._set is None else f"eval_{self._set}_"
+        self.folder = trainer._get_output_dir(getattr(trainer, "_trial", None))
+        # Named now, before any rank writes it. The Trainer deletes and resumes only its "checkpoint-*".
+        self._best_folder = unused(str(Path(self.folder, "keep_best")))
 
-    def validation(self) -> Iterable[object]:
-        data = self._trainer.eval_dataset
-        if data is None:
+    @property
+    def step(self) -> int:
+        return self._trainer.state.global_step
+
+    def best_so_far(self) -> object:
+        return self._trainer.state.best_metric
+
+    def tag(self, name: str) -> str | None:
+        tag = name.removeprefix(self._prefix)
+        return None if tag == name or tag in _NO_SCORES else tag
+
+    def note_evaluation(self, metrics: Mapping[str, object]) -> bool:
+        """False for another of several sets."""
+        is_ours = self._set is None or f"{self._prefix}runtime" in metrics
+        if is_ours:
+            self.note_results(metrics)
+        return is_ours
+
+    def validation_data(self) -> Iterable[object]:
+        if self._trainer.eval_dataset is None:
             raise ValueError("This callback needs validation data. Give the Trainer an eval_dataset.")
-        return self._trainer.get_eval_dataloader(next(iter(data)) if isinstance(data, dict) else None)
+        with own_attributes(self._trainer), own_attributes(self._trainer.accelerator):
+            return self._trainer.get_eval_dataloader(self._set)
 
-    def training(self) -> Iterable[object]:
+    def training_data(self) -> Iterable[object]:
         return self._trainer.callback_handler.train_dataloader  # type: ignore[return-value]
 
-    def loss(self, own: Loss | None, needs_gradient: bool) -> Loss:
-        return partial(_as_the_trainer_would, self._trainer, own)
+    def loss(self, given: Loss | str | None, needs_gradient: bool) -> TrainerLoss:
+        if isinstance(given, str):
+            raise TypeError(
+                "The Trainer has one loss, so loss= takes no name. Pass a function, or leave it out."
+            )
+        name = None if given else f"{self._prefix}loss"
+        return TrainerLoss(partial(_as_the_trainer_would, self._trainer, given), name)
+
+    def validate(self) -> Mapping[str, object]:
+        trainer = self._trainer
+        with (
+            own_attributes(trainer),
+            own_attributes(trainer.accelerator),
+            own_attributes(trainer.callback_handler),
+        ):
+            vars(trainer).update(log=lambda *args, **kwargs: None, _eval_dataloaders={})
+            trainer.callback_handler.callbacks, trainer.control = [], copy.copy(trainer.control)
+            with left_as_it_was(trainer.eval_dataset):
+                return trainer.evaluate()
+
+    def save_as_best(self, value: float | None, step: int | None) -> str | None:
+        """Writes the model as it is to a new folder, and makes that the Trainer's best checkpoint."""
+        trainer, state = self._trainer, self._trainer.state
+        if trainer.args.save_strategy == "no":
+            return None
+        state.best_model_checkpoint, state.best_global_step = self._best_folder, step
+        state.best_metric = value if self.monitor else state.best_metric
+        trainer.save_model(state.best_model_checkpoint, _internal_call=True)
+        if trainer.args.should_save:
+            state.save_to_json(str(Path(self._best_folder, TRAINER_STATE_NAME)))
+        return state.best_model_checkpoint
 
 
-def _as_the_trainer_would(trainer: Trainer, loss: Loss | None, model: nn.Module, batch: State) -> Tensor:
+def _as_the_trainer_would(trainer: Trainer, loss: Loss | None, model: nn.Module, batch: State) -> object:
     with own_attributes(trainer), trainer.compute_loss_context_manager():
         vars(trainer)["log"] = lambda *args, **kwargs: None
         # The batch runs on one device, and its loss is its own mean.
@@ -66,79 +129,8 @@ def _as_the_trainer_would(trainer: Trainer, loss: Loss | None, model: nn.Module,
         parameters = inspect.signature(compute).parameters
         if "num_items_in_batch" not in parameters and "kwargs" not in parameters:
             return compute(model, batch)
-        return compute(
-            model, batch, num_items_in_batch=trainer._get_num_items_in_batch([batch], trainer.args.device)
+        items = trainer._get_num_items_in_batch([batch], trainer.args.device)
+        has_tokens = items is not None and batch["labels"].ndim > 1
+        return {"loss": compute(model, batch, num_items_in_batch=items)} | (
+            {TOKENS: items} if has_tokens else {}
         )
-
-
-class OutputTerm(ExitStack):
-    """Adds an `Activity` to each backward pass, as a mean over the whole step. `close` takes it off."""
-
-    def __init__(self, trainer: Trainer, penalty: Penalty, outputs: Patterns, per: str) -> None:
-        super().__init__()
-        if getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False):
-            raise ValueError(
-                "outputs= masks by attention_mask, which is the encoder's alone. Add a torchreg.Activity "
-                "with the right mask in compute_loss."
-            )
-        assert trainer.model is not None
-        self._accelerator, self._activity = (
-            trainer.accelerator,
-            Activity(penalty, trainer.model, outputs, per=per),
-        )
-        self.callback(self._activity.remove)
-        self.is_acting = False
-        self.value: Tensor | float = 0.0  # this rank's estimate, in the latest step
-        self._wrap(trainer, "get_batch_samples", self._count)
-        self._wrap(trainer, "training_step", self._note_batch)
-        self._wrap(trainer.accelerator, "backward", self._backward)
-
-    def _wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        own = vars(owner)
-        self.callback(own.update, {name: own[name]}) if name in own else self.callback(own.pop, name, None)
-        own[name] = partial(wrapper, getattr(owner, name))
-
-    def _count(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        samples = original(*args, **kwargs)
-        if samples[0]:
-            counts = torch.stack([_counts(batch).to(self._accelerator.device) for batch in samples[0]]).sum(0)
-            # The ranks' gradients are averaged, so each divides by the mean count.
-            self._totals, self.value = self._accelerator.reduce(counts, "mean").clamp_min(1e-9), 0.0
-        return samples
-
-    def _note_batch(
-        self,
-        original: Callable[..., Any],
-        model: nn.Module,
-        inputs: Mapping[str, Any],
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        self._mask, self._ids = inputs.get("attention_mask"), inputs.get("input_ids")
-        return original(model, inputs, *args, **kwargs)
-
-    def _backward(self, original: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
-        if self.is_acting:
-            term = add_up([self._share(name, output) for name, output in self._activity._outputs()])
-            self.value = self.value + term.detach()
-            loss = loss + term * self._accelerator.gradient_accumulation_steps  # which it divides by
-        return original(loss, **kwargs)
-
-    def _share(self, name: str, output: Tensor) -> Tensor:
-        (examples, tokens), positions = self._totals, self._ids if self._mask is None else self._mask
-        has_tokens = positions is not None and output.ndim > 2
-        if has_tokens and output.shape[:2] != positions.shape:  # type: ignore[union-attr]
-            raise ValueError(
-                f"The batch's mask has the shape {tuple(positions.shape)}, and the output of {name!r} has "  # type: ignore[union-attr]
-                f"{tuple(output.shape)}. Name a layer with one row for each token."
-            )
-        count = tokens * output.shape[2:-1].numel() if has_tokens else examples * output.shape[1:-1].numel()
-        total = self._activity._total(output, self._mask if has_tokens else None)
-        return total / (examples if self._activity.per == "example" else count)
-
-
-def _counts(batch: Mapping[str, Any]) -> Tensor:
-    """Its examples and its tokens."""
-    if (mask := batch.get("attention_mask")) is not None:
-        return torch.stack([mask.flatten(1).any(1).sum(), mask.bool().sum()]).float()
-    return torch.tensor([examples_in(batch) or 1, batch.get("input_ids", torch.empty(0)).numel()]).float()

@@ -6,16 +6,15 @@ import torch
 from torch.optim import Optimizer
 
 from .._core.checks import State, check_state
-from .._core.hook import Hook
+from .._core.handle import Handle
 from .._core.stored import CALLBACK_FORMAT, CURVES_FORMAT
-from ..validation.curves import Point
 
 _FILE = "torchreg.pt"
 
 
-def with_state(key: str, hook: Hook, optimizer: Optimizer, state: State) -> None:
+def with_state(key: str, handle: Handle, optimizer: Optimizer, state: State) -> None:
     """A hook for the optimizer's `state_dict`. PyTorch loads a parameter group with all of its keys."""
-    state["param_groups"][0][key] = hook.state_dict()
+    state["param_groups"][0][key] = handle.state_dict()
 
 
 def states_in(folder: Path | str | None) -> State:
@@ -31,12 +30,16 @@ def add_state(folder: Path, name: str, state: State) -> None:
     torch.save({"format": CALLBACK_FORMAT, "handles": states_in(folder) | {name: state}}, folder / _FILE)
 
 
-def add_point(log_history: list[State], point: Point) -> None:
-    """The log history is the one part of a checkpoint that every resume reads."""
-    if not log_history or log_history[-1].get("step") != point.step:
-        log_history.append({"step": point.step})
-    for split, scores in point.scores.items():
-        log_history[-1].update({f"curves/{split}/{tag}": value for tag, value in scores.items()})
+def add_point(log_history: list[State], point: State) -> None:
+    """The log history is the one part of a checkpoint that every resume reads.
+
+    A point has an entry of its own, since a model card makes a column of each key beside "eval_loss".
+    """
+    entry = {
+        f"curves/{split}/{tag}": value for split, own in point["scores"].items() for tag, value in own.items()
+    }
+    is_after_another = bool(log_history) and log_history[-1].get("step") == point["step"]
+    log_history.insert(len(log_history) - is_after_another, {"step": point["step"]} | entry)
 
 
 def curves_in(log_history: list[State]) -> State:

@@ -1,232 +1,320 @@
-"""`keep_best`: the best of the weights and of their running average, by the validation loss."""
+"""`keep_best`: the best of the weights and of their running average, by the user's own measure."""
 
-import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.optim import Optimizer
 
-from .._core.checks import State, StoredState
+from .._core.checks import State, StoredState, check_state
+from .._core.evaluation import Loss, check_loss
+from .._core.handle import Handle
 from .._core.hook import Hook
-from .._core.model.wrappers import module_at, parameters_by_name, plain_name
-from .._core.optimizers.dispatch import Listener, Phases, Scaling
+from .._core.optimizers.dispatch import Dispatcher, Listener, Phases, Scaling
 from .._core.optimizers.schedule_free import is_schedule_free
-from .._core.stored import owner_of
-from .._core.tensors import is_sharded, outside_autograd, upcast
+from .._core.stored import FORMAT, owner_of
+from .._core.tensors import is_sharded, outside_autograd
+from .judge import Judge, Score
 from .scheduled import Validation
+from .verdict import Story
+from .weights import Snapshot, TrainedWeights
 
 _EVERY, _WINDOW = 2, 0.15  # the average moves every second step, and covers the last 15% of the run
-_SMALL_BUFFER, _SAMPLE = 1 << 16, 256
 
 
-class Kept(NamedTuple):
-    """docs/formats.md lists these fields."""
+def keep_best(
+    model: nn.Module,
+    optimizer: Optimizer,
+    validation: Iterable[object],
+    loss: Loss,
+    score: Callable[[Any], Any] | None = None,
+) -> Handle:
+    """Keeps the best of the weights and of their running average, for `load_best()`. It changes no step.
 
-    step: int
-    is_average: bool
-    loss: float
-    weights: dict[str, Tensor]  # on the CPU
+    It works beside any penalty, or none. A classifier is judged at its best temperature, and the kept weights
+    have that factor in their last layer. It holds two copies of the trained weights, one of them on the CPU.
+
+    Args:
+        model: Under DDP, the wrapped model.
+        optimizer: Checks come after its steps, and get rarer as the run goes on.
+        validation: A DataLoader or a list of batches. Each check reads all of it.
+        loss: `loss(model, batch)` gives a batch's mean loss. It gets the model in eval mode.
+        score: `score(model)` is your own evaluation, such as F1 over the validation set. Higher is better.
+            With it, the score chooses.
+
+    Raises:
+        ValueError: The data is empty, the model is sharded, or the optimizer is schedule-free.
+
+    >>> import torch
+    >>> _ = torch.manual_seed(0)
+    >>> model, x, y = nn.Linear(50, 1), torch.randn(240, 50), torch.randn(240, 1)
+    >>> def loss(model, batch):
+    ...     return nn.functional.mse_loss(model(batch[0]), batch[1])
+    >>> optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    >>> best = keep_best(model, optimizer, [(x[40:], y[40:])], loss)
+    >>> for _ in range(200):
+    ...     optimizer.zero_grad()
+    ...     loss(model, (x[:40], y[:40])).backward()
+    ...     optimizer.step()
+    >>> last = loss(model, (x[40:], y[40:]))
+    >>> best.load_best()
+    >>> bool(loss(model, (x[40:], y[40:])) < last / 2)
+    True
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"keep_best runs the model, so pass the nn.Module, not a {type(model).__name__}.")
+    check_loss(loss)
+    return Handle(BestWeights(optimizer, Validation(model, validation, loss, "keep_best", score)))
 
 
-class BestWeights(Listener):
-    """It follows a hook's steps, and changes none of them."""
+class BestWeights(Hook):
+    """It only listens to the optimizer."""
 
-    def __init__(self, hook: Hook, validation: Validation) -> None:
-        self._hook, self.validation = hook, validation
-        if not isinstance(model := self._hook.model, nn.Module):
-            raise TypeError("keep_best needs the nn.Module, not its tensors.")
-        if any(map(is_sharded, model.parameters())):
+    def __init__(self, optimizer: Optimizer, validation: Validation, checks_itself: bool = True) -> None:
+        """A trainer's callback calls `check_if_due` between steps, where the trainer can validate."""
+        super().__init__(validation.replicas.given, optimizer)
+        assert isinstance(self.model, nn.Module)
+        if any(map(is_sharded, self.model.parameters())):
             raise ValueError("keep_best cannot keep a sharded model. Use DDP, or save checkpoints instead.")
-        if is_schedule_free(self._hook.optimizer) or any(
-            "ScheduleFree" in type(w).__name__ for w in self._hook.wrappers
-        ):
+        if is_schedule_free(self.optimizer) or any(hasattr(each, "train_mode") for each in self.wrappers):
             raise ValueError("A schedule-free optimizer averages the weights itself. Leave out keep_best.")
-        self._model = model
-        self._average: dict[str, Tensor] = {}  # of all that training changes
-        self._samples: dict[str, Tensor] = {}  # of the rest, to notice if it changes after all
-        self._places: list[tuple[dict[str, Tensor], str]] = []  # where the model has each of `_average`
-        self._trained = self._checked_at = -1
-        self._limits: list[object] | None = None
-        self.kept: Kept | None = None
-        self._last: tuple[int, float] | None = None  # the latest check of the weights
-        self._is_loaded = False
+        self.validation, self._checks_itself, self.replicas = validation, checks_itself, validation.replicas
+        self._weights = TrainedWeights(self.model, self.optimizer, validation.evaluator.called or ())
+        self._head = validation.head
+        self.replicas.forget()
+        self.score: Score | None = None  # of the kept weights, as are the next two
+        self.kept_step, self._is_average = None, False
+        self._last: tuple[int, float] | None = None  # the latest step whose weights were scored as they were
+        self._checked_at, self._factor = 0, 1.0  # where the next search for the factor starts
+        self._scored_by: object = None
+        self._beside: list[Listener] = []  # at the latest step, since a trainer removes them before the end
+        self._projecting: list[Listener] | None = None
+        self._is_due = self._is_loaded = self._is_settled = False
+        self.awaits_trainer = False  # a run that resumes from here skips the validation that comes next
+        self.saved_at: str | None = None
+        self._story = Story.of(self.model)
+        self._story.keeps_best = True
         validation.watch_training()
+        self._weights.listen()
+        self.dispatcher.add(self, self.wrappers)
+        self.on_removal += [self._weights.remove, validation.stop_watching, self._story.join(self.model)]
 
-    @property
-    def step(self) -> int:
-        return self._hook.step
+    def describe(self) -> str:
+        return "keep_best"
 
-    def _tensors(self) -> dict[str, Tensor]:
-        stored = {plain_name(name) for name in self._model.state_dict(keep_vars=True)}
-        buffers = {plain_name(name): buffer for name, buffer in self._model.named_buffers()}
-        return parameters_by_name(self._model) | {name: buffers[name] for name in buffers if name in stored}
-
-    def _follow(self) -> dict[str, Tensor]:
-        """Adds what has begun to train. Returns the model's tensors."""
-        tensors = self._tensors()
-        if any(
-            name not in tensors or tensors[name].shape != mean.shape for name, mean in self._average.items()
-        ):
-            self._average, self._samples, self.kept = {}, {}, None  # it is another model now
-        for name, tensor in tensors.items():
-            if name in self._average:
-                self._average[name] = self._average[name].to(tensor.device)
-                continue
-            is_statistic = not isinstance(tensor, nn.Parameter) and tensor.numel() <= _SMALL_BUFFER
-            has_moved = not self._samples.setdefault(name, sample := _sample(tensor)).equal(sample)
-            self.kept = None if has_moved else self.kept  # its earlier values are gone
-            if tensor.requires_grad or is_statistic or has_moved:
-                self._average[name] = upcast(tensor.detach()).clone()
-                if self.kept is not None:
-                    self.kept.weights[name] = tensor.detach().to("cpu", copy=True)
-        self._places = [_place(self._model, name) for name in self._average]
-        return tensors
+    def metrics(self) -> dict[str, float]:
+        return {}
 
     def begin_step(self, scaling: Scaling) -> Phases | None:
-        if not self._hook.is_acting:
-            return None
-        trained = sum(p.requires_grad for group in self._hook.optimizer.param_groups for p in group["params"])
-        if trained != self._trained:
-            self._trained = trained
-            with outside_autograd():
-                self._follow()
-        self._is_loaded = False
-        return Phases(end_step=self._end_step)
+        return Phases(end_step=self._end_step) if self.is_acting else None
 
     def _end_step(self, scaling: Scaling) -> None:
-        step = self._hook.step
-        if not scaling.taken:
-            return
+        step = self.step + 1  # unless a fused GradScaler has skipped it, which is not worth a wait
+        self.count_step(scaling)
+        self._is_loaded = self._is_settled = False
+        self._beside = self._listeners()
         if step % _EVERY == 0:
-            self._move_average(min(_EVERY / (_WINDOW * step), 1.0))
-        if self.validation.is_due(step):
-            self.check()
+            with outside_autograd():
+                self._weights.move_average(min(_EVERY / (_WINDOW * step), 1.0))
+        self._is_due |= step == self.validation.due(step, self.validation.examples)
+        if self._checks_itself:
+            self.check_if_due()
 
-    def _move_average(self, rate: float) -> None:
-        with outside_autograd():
-            if any(name not in holder for holder, name in self._places):
-                self._follow()
-            for mean, (holder, name) in zip(self._average.values(), self._places, strict=True):
-                if holder[name].shape == mean.shape:  # if not, the next check starts afresh
-                    _move(mean, holder[name], rate)
-
-    def check(self, is_last: bool = False) -> None:
-        """Scores the weights and their average, and keeps one if it is the best so far."""
-        step, replicas = self._hook.step, self._hook.replicas
-        if step == self._checked_at and not is_last:
-            return
-        self._checked_at = step
-        with outside_autograd():
-            tensors = self._follow()
-            # A mask or a constraint that is new does not hold for earlier weights.
-            limits: list[object] = [
-                each for each in self._hook.dispatcher.listeners if each.limits().projects
-            ]
-            if self._limits is not None and any(each not in self._limits for each in limits):
-                self.kept = None
-            self._limits = limits if self in self._hook.dispatcher.listeners else self._limits
-            since = step - (self._last[0] if self._last else 0)
-            may_average = not (self._limits or self._makes_zeros())
-            for is_average in (False, True) if may_average and step >= _EVERY else (False,):
-                with self._averaged(tensors) if is_average else nullcontext(), replicas.with_equal_buffers():
-                    loss = self.validation.check(None if is_last or is_average else step)["loss"]
-                    if not is_average:
-                        self._last = step, loss
-                    if self._hook.limits().are_met and self._is_better(loss):
-                        self.kept = None  # so that there is one copy at a time
-                        weights = {
-                            name: tensors[name].detach().to("cpu", copy=True) for name in self._average
-                        }
-                        self.kept = Kept(step, is_average, loss, weights)
-            if self.kept is not None and since > 0 and not is_last:
-                # Later checks then score a blend of the best and the recent weights, which often beats both.
-                for name, mean in self._average.items():
-                    _move(mean, self.kept.weights[name], min(since / (_WINDOW * step), 1.0))
-
-    def _makes_zeros(self) -> bool:
-        modes = [getattr(each, "mode", None) for each in (self._hook, *self._hook.dispatcher.listeners)]
-        return any(mode is not None and mode.shrunk for mode in modes)
-
-    def _is_better(self, loss: float) -> bool:
-        return math.isfinite(loss) and (self.kept is None or loss < self.kept.loss)
+    def _listeners(self) -> list[Listener]:
+        return [each for optimizer in self._weights.optimizers for each in Dispatcher.listeners_of(optimizer)]
 
     @contextmanager
-    def _averaged(self, tensors: dict[str, Tensor]) -> Iterator[None]:
-        with ExitStack() as undo:
-            for name, mean in self._average.items():
-                undo.callback(setattr, tensors[name], "data", tensors[name].data)
-                tensors[name].data = mean.to(tensors[name].dtype)
-            yield
+    def _judging(self) -> Iterator[Judge]:
+        """The kept weights are then fit to be compared with the present ones."""
+        with outside_autograd():
+            self._weights.follow()
+            limits = {each: each.limits() for each in (*self._beside, *self._listeners())}
+            projecting = [each for each in limits if limits[each].projects]
+            if self._projecting is not None and not set(projecting) <= set(self._projecting):
+                self._weights.drop("a constraint began")
+            self._projecting = projecting
+            self._may_keep = all(each.are_met for each in limits.values())
+            self._may_average = not any(each.projects or each.makes_zeros for each in limits.values())
+            is_free = self._head and not any(self._head.layer.weight in e.bounded for e in limits.values())
+            judge = Judge(
+                self.validation, self._head if is_free and self.validation.can_be_measured else None
+            )
+            if self._weights.kept is None:
+                self.score = self.kept_step = None
+            elif self.score is not None and self._scored_by != self.validation.identity:
+                with self._weights.using(self._weights.kept):
+                    again = judge.as_it_is(factor=self.score.factor)
+                if self.validation.can_be_measured:
+                    self.score = again._replace(next_factor=self.score.next_factor)
+            self._scored_by = self.validation.identity
+            yield judge
+
+    def _consider(self, judge: Judge, score: Score, is_average: bool = False) -> None:
+        """The model has the weights that got this score."""
+        if not is_average and score.factor == 1 and (value := judge.value(score)) is not None:
+            self._last = self.step, value
+        if self._may_keep and judge.beats(score, self.score):
+            self._weights.keep()
+            self.score, self.kept_step, self._is_average = score, self.step, is_average
+
+    def offer(self, score: Score | None = None) -> None:
+        """The weights as they are, with the trainer's own result for them if it has one."""
+        self.awaits_trainer = False
+        with self._judging() as judge, self.replicas.with_equal_buffers():
+            score = score or judge.as_it_is()
+            self._consider(judge, score._replace(next_factor=self._factor))
+
+    def score_again(self) -> None:
+        """What was kept on other validation data, or by another measure."""
+        with self._judging():
+            pass
+
+    def check_if_due(self) -> None:
+        if not self._is_due:
+            return
+        self._is_due, since = False, self.step - self._checked_at
+        with self._judging() as judge:
+            # A large model's pass costs too much to score both.
+            kinds = [True] if self.validation.is_large else [False, True]
+            for is_average in kinds if self._may_average else [False]:
+                self._score_one(judge, is_average)
+            # Later checks then score a blend of the best and the recent weights, which often beats both.
+            self._weights.draw_average_to_kept(min(since / (_WINDOW * max(self.step, 1)), 1.0))
+        self._checked_at = self.step
+
+    def _score_one(self, judge: Judge, is_average: bool) -> None:
+        average = self._weights.using(Snapshot(self._weights.average, {})) if is_average else nullcontext()
+        with average, self.replicas.with_equal_buffers():
+            if judge.tempers_candidates:
+                score = judge.tempered(self._factor, self.score)
+                self._factor = score.next_factor
+            else:
+                score = judge.as_it_is(self.step if self._checks_itself and not is_average else None)
+            self._consider(judge, score, is_average)
+
+    def settle(self, is_validated: bool = False) -> None:
+        """The last check. `is_validated` says that the present weights have been offered."""
+        if self._is_loaded or self._is_settled:
+            return
+        if not is_validated:
+            self.offer()
+        with self._judging() as judge:
+            if judge.tempers_candidates:
+                self._score_one(judge, False)
+            if self._may_average and self.step >= _EVERY:
+                self._score_one(judge, True)
+            self._confirm(judge)
+        self._is_settled = not self._checks_itself  # a plain loop may change the weights by hand
+
+    def _confirm(self, judge: Judge) -> None:
+        """What is reported is measured on what will be loaded, in case a copy has missed some state."""
+        if self.score is None or self._weights.kept is None:
+            return
+        with self._weights.using(self._weights.kept):
+            self.score = judge.confirmed(self.score)
+        if self._last is not None and self._last[0] == self.step != self.kept_step:
+            with self.replicas.with_equal_buffers():
+                self._consider(
+                    judge,
+                    Score(self._last[1]) if judge.validation.measure is None else Score(score=self._last[1]),
+                )
 
     def load(self) -> None:
-        if self.kept is not None:
+        if self.score is not None and self._weights.kept is not None:
             with outside_autograd():
-                tensors = self._tensors()
-                for name, weight in self.kept.weights.items():
-                    tensors[name].copy_(weight)
+                self._weights.load(self._weights.kept)
+                for parameter in self._head.layer.parameters() if self._head else ():
+                    parameter.mul_(self.score.factor)
             self._is_loaded = True
 
-    def check_last(self) -> None:
-        if not self._is_loaded:
-            self.check(is_last=True)
+    def load_best(self) -> None:
+        self.settle()
+        self.load()
 
     def report(self) -> list[str]:
-        return [*self._what_was_kept(), *self.validation.remarks()]
+        lines = [self._what_was_kept()]
+        if self.score is not None and self.score.factor != 1:
+            lines.append(f"Their last layer is times {self.score.factor:.3g}, the best factor on the logits.")
+        if self.saved_at is not None:
+            lines.append(f"They are the trainer's best checkpoint: {self.saved_at!a}")
+        if self._weights.dropped:
+            lines.append(f"Earlier weights could not be kept, since {self._weights.dropped}.")
+        return lines + self.validation.remarks()
 
-    def _what_was_kept(self) -> list[str]:
-        if self._last is None:
-            return []
-        if self.kept is None:
-            return ["keep_best has kept no weights: no check was finite and met the target."]
-        kind = "running average of the weights at" if self.kept.is_average else "weights of"
+    @property
+    def value(self) -> float | None:
+        """Of the kept weights, by the measure that chose them."""
+        return self.score and Judge(self.validation, None).value(self.score)
+
+    def _what_was_kept(self) -> str:
+        if self.score is None:
+            reason = "was finite and met the target" if self._last or self._checked_at else "has come yet"
+            return f"keep_best has kept no weights: no check {reason}."
+        measure, named = self.validation.measure, self.validation.loss_name
+        figures = []
+        if measure is not None and self.score.score is not None:
+            figures.append(f"{measure.name} {self.score.score:.4g}")
+        if self.score.loss is not None:
+            figures.append(f"validation loss {self.score.loss:.4g}")
+        if self._last is not None:
+            figures[0] += f", against {self._last[1]:.4g} at step {self._last[0]:,}"
+        kind = "running average of the weights at" if self._is_average else "weights of"
+        by = measure.name if measure else named or "the validation loss"
         then = (
             "The model has them now." if self._is_loaded else "Call load_best() to put them into the model."
         )
-        return [
-            f"keep_best kept the {kind} step {self.kept.step:,}: validation loss {self.kept.loss:.4g}, "
-            f"against {self._last[1]:.4g} at step {self._last[0]:,}. {then}"
-        ]
+        kept = f"kept the {kind} step {self.kept_step:,}"
+        return f"keep_best chose by {by}, and {kept}: {', and '.join(figures)}. {then}"
 
     def state_dict(self) -> State:
-        return {
-            "average": {name: mean.to("cpu", copy=True) for name, mean in self._average.items()},
-            "kept": self.kept and self.kept._replace(weights=dict(self.kept.weights))._asdict(),
+        kept = None
+        if self.score is not None and (snapshot := self._weights.kept) is not None:
+            kept = {"step": self.kept_step, "is_average": self._is_average, "weights": dict(snapshot.weights)}
+            kept |= _changed(
+                self.score._asdict() | {"extra": snapshot.extra}, Score()._asdict() | {"extra": {}}
+            )
+        average = {name: mean.to("cpu", copy=True) for name, mean in self._weights.average.items()}
+        best = {
+            "average": average,
+            "kept": kept,
             "last": self._last,
             "batch_size": self.validation.batch_size,
         }
+        later = {
+            "checked_at": self._checked_at,
+            "factor": self._factor,
+            "awaits_trainer": self.awaits_trainer,
+        }
+        return super().state_dict() | {"best": best | _changed(later, _later_defaults(self._last))}
 
-    def check_state(self, state: StoredState) -> None:
-        tensors = self._tensors()
-        for name, mean in state["average"].items():
-            owner_of(name, mean, tensors)
+    def check_best(self, state: StoredState) -> None:
+        tensors = self._weights.tensors()
+        for name, mean in state["best"]["average"].items():
+            if name not in tensors or isinstance(tensors[name], nn.Parameter):
+                owner_of(name, mean, tensors)
 
-    def load_state_dict(self, state: StoredState) -> None:
-        self._average = {name: mean.clone() for name, mean in state["average"].items()}
-        kept = state["kept"]
-        self.kept = kept and Kept(**kept)._replace(weights={k: w.cpu() for k, w in kept["weights"].items()})
-        self._last = state["last"] and tuple(state["last"])
-        self._samples, self._places, self._limits, self._trained = {}, [], None, -1
-        self._is_loaded, self._checked_at = False, self._last[0] if self._last else -1
-        self.validation.resume(state["batch_size"])
-
-
-def _move(mean: Tensor, toward: Tensor, share: float) -> None:
-    if mean.is_floating_point() or mean.is_complex():
-        mean.lerp_(toward.to(mean), share)
-    else:
-        mean.copy_(toward)
-
-
-def _place(model: nn.Module, name: str) -> tuple[dict[str, Tensor], str]:
-    """A buffer may be replaced in each step, so it is looked up."""
-    path, _, attribute = name.rpartition(".")
-    module = module_at(model, path)
-    return module._parameters if attribute in module._parameters else module._buffers, attribute
+    def _load(self, state: StoredState) -> None:
+        check_state("keep_best", state, FORMAT, ("best",))
+        best = state["best"] or {"average": {}, "kept": None, "last": None, "batch_size": None}
+        best = _later_defaults(best["last"]) | best
+        self.score = self.kept_step = snapshot = None
+        if kept := best["kept"]:
+            snapshot = Snapshot({name: w.cpu() for name, w in kept["weights"].items()}, kept.get("extra", {}))
+            self.score = Score(**{key: kept[key] for key in Score._fields if key in kept})
+            self.kept_step, self._is_average = kept["step"], kept["is_average"]
+        self._weights.resume(best["average"], snapshot)
+        self._last = best["last"] and tuple(best["last"])
+        self._checked_at, self._factor = best["checked_at"], best["factor"]
+        self.awaits_trainer, self._scored_by, self._projecting = best["awaits_trainer"], None, None
+        self._is_due = self._is_loaded = self._is_settled = False
+        self.validation.resume(best["batch_size"])
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
-        return torch.zeros(())
-    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLE | 1].to("cpu", torch.float32).nan_to_num()
+def _later_defaults(last: tuple[int, float] | None) -> State:
+    """For what release 0.3 did not store."""
+    return {"checked_at": last[0] if last else 0, "factor": 1.0, "awaits_trainer": False}
+
+
+def _changed(values: State, defaults: State) -> State:
+    return {key: value for key, value in values.items() if value != defaults[key]}

@@ -3,54 +3,35 @@
 import math
 import os
 import shlex
-import tempfile
-import weakref
 from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
 
 from torch import distributed, nn
 
 from .._core.checks import State, StoredState, check_count, check_state
 from .._core.evaluation import Evaluator, Loss
+from .._core.model.wrappers import unwrap
+from .._core.replicas import Replicas, is_distributed
 from .._core.stored import CURVES_FORMAT
 from .._core.tensors import is_sharded
-from .held_out import HeldOut
+from .board import Board
+from .held_out import WEIGHT, HeldOut, Scores, as_drawn
+from .verdict import Point, Story
 
-_CLEAR, _WIDE = 0.05, 0.15  # shares of the validation loss: a rise or a fall, and a gap
-
-
-class Point(NamedTuple):
-    """docs/formats.md lists these fields."""
-
-    step: int
-    scores: dict[str, dict[str, float]]  # by split, then by tag
-
-    @property
-    def train(self) -> float:
-        return self.scores["train"]["loss"]
-
-    @property
-    def validation(self) -> float:
-        return self.scores["validation"]["loss"]
-
-    @property
-    def gap(self) -> float:
-        return self.validation - self.train
+_FEWEST, _PARTS = 4, 8  # batches that tell the spread of the losses, and parts to cut if there are fewer
 
 
 class Curves:
     """Puts a run's train and validation loss on one TensorBoard chart, and changes nothing in the run.
 
-    A point is the mean loss over the same bounded examples of each split, in eval mode and with no penalty.
+    A point is the mean loss in eval mode and with no penalty, over all validation and test examples.
 
     Args:
         model: Under DDP, pass the wrapped model and call `log` on every rank.
         loss: `loss(model, batch)` gives a batch's mean loss, or a dict with "loss" and more numbers to draw.
-        log_dir: Each split becomes a run in it, such as `<log_dir>/train`. With None, nothing is written.
-        train: A DataLoader or a list of batches. A bounded part of it is read once.
-        validation: The same.
+        log_dir: A folder or URL with a run for each split, such as `<log_dir>/train`. None writes nothing.
+        train: A DataLoader or a list of batches. A bounded sample of it is read once.
+        validation: A DataLoader or a list of batches.
         test: A third split.
 
     Raises:
@@ -76,69 +57,62 @@ class Curves:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"Curves runs the model, so pass the nn.Module, not a {type(model).__name__}.")
-        evaluator = Evaluator(model, loss, "Curves")
         data = {"train": train, "validation": validation} | ({} if test is None else {"test": test})
-        ranks = partial(_ranks, model)
         self._splits = {
-            name: each if isinstance(each, HeldOut) else HeldOut(name, each, evaluator, ranks)
+            name: each
+            if isinstance(each, HeldOut)
+            else HeldOut(
+                name, each, Evaluator(model, loss, "Curves"), partial(_ranks, model), name == "train"
+            )
             for name, each in data.items()
         }
-        for split in self._splits.values():
-            if split.evaluator is evaluator:
-                split.batch_size = self._splits["train"].batches[0].examples
+        self._model, self._story = unwrap(model), Story.of(unwrap(model))
         self._points: list[Point] = []
-        self._writers: dict[str, Any] = {}
-        is_first_rank = not (
-            distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
-        )
-        self._folder = (
-            _writable(Path(log_dir).expanduser()) if log_dir is not None and is_first_rank else None
-        )
-        weakref.finalize(self, _close, self._writers)
+        is_first_rank = not (is_distributed() and distributed.get_rank())
+        self._board = Board(log_dir, data) if log_dir is not None and is_first_rank else None
 
     def log(self, step: int) -> dict[str, float]:
         """Adds a point at this step, and returns each split's loss. It replaces points from this step on."""
-        return self._log(check_count("step", step, minimum=0), None)
+        step, train = check_count("step", step, minimum=0), self._splits["train"]
+        scored = train.scored(train.sample.batches)
+        scores = {name: split.point() for name, split in self._splits.items() if split is not train}
+        scores = {"train": as_drawn(train.mean(scored))} | scores
+        self._points = [earlier for earlier in self._points if earlier.step < step]
+        self._points.append(Point(step, scores | self._noise(scored)))
+        self._tell()
+        if self._board is not None:
+            self._board.draw(self._points)
+        return {name: own["loss"] for name, own in scores.items()}
 
-    def _log(self, step: int, shared_as: int | None) -> dict[str, float]:
-        """`shared_as` is the step under which `keep_best` shares its check."""
-        shared = {"validation": shared_as}
-        point = Point(
-            step, {name: dict(split.check(shared.get(name))) for name, split in self._splits.items()}
-        )
-        self._points = [*(earlier for earlier in self._points if earlier.step < step), point]
-        if self._folder is not None:
-            self._write(self._folder)
-        return {name: scores["loss"] for name, scores in point.scores.items()}
+    def _noise(self, scored: list[Scores]) -> dict[str, Scores]:
+        """The standard error that the gap has by chance, from the spread of the train batches' losses."""
+        train = self._splits["train"]
+        if len(scored) < _FEWEST and train.rows.are_independent:
+            scored = train.scored(train.sample.parts(-(-train.sample.examples // _PARTS)))
+        if len(scored) < _FEWEST:
+            return {}
+        mean = sum(values["loss"] for values in scored) / len(scored)
+        variance = sum(values[WEIGHT] * (values["loss"] - mean) ** 2 for values in scored) / (len(scored) - 1)
+        share = 1 / train.sample.examples + 1 / self._splits["validation"].examples
+        return {"noise": {"gap": math.sqrt(variance * share)}}
 
-    def _write(self, folder: Path) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        for name in self._splits:
-            points = self._points[-1:]
-            if name not in self._writers:
-                if not any((folder / name).glob("*tfevents*")):  # a resumed run in a new folder
-                    points = [point for point in self._points if name in point.scores]
-                self._writers[name] = SummaryWriter(folder / name, purge_step=points[0].step)
-            for point in points:
-                for tag, value in (
-                    point.scores[name] | ({"gap": point.gap} if name == "validation" else {})
-                ).items():
-                    self._writers[name].add_scalar(tag, value, point.step)
-            self._writers[name].flush()
+    def _tell(self) -> Story:
+        self._story = Story.of(self._model, otherwise=self._story)
+        self._story.points = self._points
+        return self._story
 
     def report(self) -> str:
         """The best step, the gap, and what to try."""
-        points = [point for point in self._points if math.isfinite(point.gap)]
-        lines = _diagnosis(points) if points else ["No point with a finite loss has been logged."]
-        if points and points[-1] is not self._points[-1]:
-            lines.append(
-                f"The loss is NaN or infinite at step {self._points[-1].step:,}. Lower the learning rate."
-            )
+        if not any(point.is_finite for point in self._points):
+            lines = ["No point with a finite loss has been logged."]
+        else:
+            lines = [self._tell().verdict()]
+            if not (last := self._points[-1]).is_finite:
+                lines.append(f"The loss is NaN or infinite at step {last.step:,}. Lower the learning rate.")
         lines += [remark for split in self._splits.values() for remark in split.remarks()]
-        if self._writers:
+        if self._board is not None and self._points:
             lines += [
-                f"To see the curves: tensorboard --logdir {shlex.quote(str(self._folder))}",
+                f"To see the curves: tensorboard --logdir {shlex.quote(self._board.folder)}",
                 "Then open http://localhost:6006/?tagFilter=%5Eloss%24#timeseries",
             ]
         return "\n".join(lines).encode("ascii", "backslashreplace").decode()
@@ -151,65 +125,11 @@ class Curves:
         """Continues from a `state_dict()`, so that the report covers the whole run."""
         check_state("Curves", state, CURVES_FORMAT, ("points",))
         self._points = [Point(**point) for point in state["points"]]
+        self._tell()
 
 
 def _ranks(model: nn.Module) -> "distributed.ProcessGroup | None":
     """Only a model that is distributed in the form that it was given promises a call on every rank."""
-    for module in model.modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            return module.process_group
-    return distributed.group.WORLD if any(map(is_sharded, model.parameters())) else None
-
-
-def _writable(folder: Path) -> Path:
-    try:
-        for name in ("train", "validation"):
-            (folder / name).mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder / name).close()
-    except OSError as error:
-        raise ValueError(f"Cannot write to {folder}: {error.strerror}. Choose another log_dir.") from None
-    return folder
-
-
-def _close(writers: dict[str, Any]) -> None:
-    for writer in writers.values():
-        writer.close()
-
-
-def _diagnosis(points: list[Point]) -> list[str]:
-    first, last, best = points[0], points[-1], min(points, key=lambda point: point.validation)
-    figures = (
-        f"The validation loss was lowest at step {best.step:,}, at {best.validation:.4g}. At step "
-        f"{last.step:,} it is {last.validation:.4g} and the train loss is {last.train:.4g}, a gap of "
-        f"{last.gap:.3g}."
-    )
-    if len(points) < 3:
-        return [figures, "Log more points to tell how the run goes."]
-    return [figures, _advice(first, points[len(points) * 2 // 3 - 1], best, last)]
-
-
-def _advice(first: Point, earlier: Point, best: Point, last: Point) -> str:
-    def is_wide(point: Point) -> bool:
-        return abs(point.gap) > _WIDE * max(abs(point.validation), abs(point.train))
-
-    has_risen = last.validation - best.validation > _CLEAR * abs(best.validation)
-    if has_risen and last.train - best.train > (last.validation - best.validation) / 2:
-        return "Both losses have risen. Lower the learning rate or the penalty."
-    # The first point may come after an epoch, in which a quick learner has opened much of its gap.
-    share = 0.9 if 0 <= last.train < last.validation / 10 else 0.5
-    if is_wide(last) and (last.gap < 0 or (is_wide(first) and first.gap > share * last.gap)):
-        return (
-            "The validation data was different from the start, which no penalty cures. Compare the two "
-            "splits' sources, labels and preprocessing."
-        )
-    if has_risen or is_wide(last):
-        return (
-            "The model overfits: the gap has widened with training. If the run has neither yet, try "
-            "torchreg.regularize(..., keep_best=True) or the callback Regularize(keep_best=True)."
-        )
-    if earlier.validation - last.validation > _CLEAR / 2 * abs(last.validation):
-        return "The model underfits: both losses are close and still falling. Train for longer."
-    return (
-        "Both losses are close and level, so a penalty will not help. If they are too high, the model "
-        "underfits: try a larger one, a higher learning rate or a weaker penalty."
+    return Replicas(model).declared() or (
+        distributed.group.WORLD if any(map(is_sharded, model.parameters())) else None
     )

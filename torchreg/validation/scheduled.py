@@ -1,47 +1,105 @@
-"""A hook's validation data: cut to the size of training's batches, and checked on a schedule."""
+"""The validation data of a running training: what it knows of training's batches, and when checks are due."""
 
-from collections.abc import Callable, Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from numbers import Real
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._core.batches import Batch, examples_in
+from .._core.batches import examples_in
 from .._core.evaluation import Evaluator, Loss
 from .._core.model.wrappers import Model, as_model
 from .._core.replicas import Replicas
-from .held_out import HeldOut
+from .held_out import HeldOut, Scores
 from .inputs import are_pixels, are_shifted, sample_of
+from .reading import left_as_it_was
+from .sample import Batch
+from .temperature import Head, find_head
+
+_FIRST_CHECK = 4
+_LOOK, _LARGE_LOOK = 2048, 16  # examples, and a large model's training batches
+
+
+class Measure(NamedTuple):
+    """What chooses the best weights in place of the loss."""
+
+    name: str
+    sign: int  # 1 if higher is better
+    read: Callable[[], float | None]  # of the model as it is; None if only the trainer can tell
+    is_loss: bool = False  # as a trainer reduces it, in some way of its own
 
 
 class Validation(HeldOut):
     """`Auto` and `keep_best` share one."""
 
-    def __init__(self, model: Model, data: Iterable[object], loss: Loss, user: str = "Auto") -> None:
-        self._samples: list[Tensor | None] = []  # of the first layer's inputs
-        self._training_sample: Tensor | None = None
-        self._first_layer: nn.Module | None = None
-        ranks = Replicas(as_model(model)).group_or_world
-        super().__init__("validation", data, Evaluator(model, loss, user), ranks)
-        self._first_batch = FirstBatch()
-        self._parts: dict[int | None, list[Batch]] = {}  # by the size of a training batch
-        self.due = -1  # the step after which the next check comes
+    measure: Measure | None = None
+    can_be_measured = True  # False if only the trainer knows the measure
+    loss_name: str | None = None  # a trainer's
 
-    def _first_scores(self, batches: list[Batch]) -> list[dict[str, float]]:
-        """The pass that finds faulty batches also samples the inputs."""
-        self.evaluator.scores([batches[0].copy()])
+    def __init__(
+        self,
+        model: Model,
+        data: Iterable[object],
+        loss: Loss,
+        user: str = "Auto",
+        score: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if score is not None and not callable(score):
+            raise TypeError(f"score is a {type(score).__name__}. Pass a function of the model.")
+        self.replicas = Replicas(model if isinstance(model, nn.Module) else as_model(model))
+        self.batch_size: int | None = None  # training's
+        self._training_sample: Tensor | None = None
+        self._first_batch = FirstBatch()
+        self._due: dict[int, int] = {}  # by the examples of a pass, the step after which the next one comes
+        self._latest: tuple[int, Scores] | None = None
+        super().__init__("validation", data, Evaluator(model, loss, user), self.replicas.group_or_world)
+        if score is not None:
+            self.measure = Measure("score", 1, partial(self._score, score))
+            self.measure.read()  # one that cannot work fails now
+        self.replicas.forget()
+
+    def _score(self, score: Callable[[Any], Any]) -> float:
+        """It may read the validation data, whose generator training may share."""
+        with self.evaluator.without_trace(), left_as_it_was([self._data, *_used_by(score)]):
+            value = score(self.evaluator.model)
+        if not (isinstance(value, Real) or getattr(value, "shape", None) in ((), (1,))):
+            raise TypeError(
+                f"score(model) gave a {type(value).__name__}. Return one number, where higher is better."
+            )
+        total, ranks = self._summed([float(value), 1])  # type: ignore[arg-type]
+        return total / ranks
+
+    @property
+    def identity(self) -> object:
+        """Scores can be compared while it stays the same."""
+        return self.digest, self.measure and self.measure.name
+
+    def _first_scores(self) -> list[Scores]:
+        """The pass that finds faulty batches also samples the first layer's inputs."""
+        self._samples: list[Tensor | None] = []
+        self._first_layer: nn.Module | None = None
         if (first := next(iter(self.evaluator.called or ()), None)) is None:
-            return super()._first_scores(batches)
+            return super()._first_scores()
         seen: list[tuple[int | None, Tensor | None]] = []
 
         def note(module: object, *inputs: object) -> None:
             seen.append((examples_in(inputs), sample_of(inputs)))
 
         with first.register_forward_pre_hook(note, with_kwargs=True):
-            scores = super()._first_scores(batches)
-        if seen and seen[0][0] == batches[0].examples:  # so its first axis counts the examples
+            scores = super()._first_scores()
+        if seen and seen[0][0] == self.sample.batches[0].examples:  # so its first axis counts the examples
             self._first_layer = first
             self._samples = [each for _, each in seen if each is None or each.isfinite().all()]
         return scores
+
+    @cached_property
+    def head(self) -> Head | None:
+        """A classifier's last layer, if every rank finds it."""
+        head = None if self.is_sharded else find_head(self.evaluator, self.sample, self.rows)
+        return None if self._summed([head is None])[0] else head
 
     def watch_training(self) -> None:
         """Learns the size and the inputs of training's next batch."""
@@ -57,7 +115,7 @@ class Validation(HeldOut):
 
     def resume(self, batch_size: int | None) -> None:
         """The first batch after a resume may be a short one, so the stored size counts."""
-        self._latest, self.due = None, -1
+        self._latest, self._due = None, {}
         if batch_size is not None:
             self.stop_watching()
             self.batch_size = batch_size
@@ -74,25 +132,52 @@ class Validation(HeldOut):
         return 2 * votes > ranks
 
     def probe_batch(self, position: int) -> Batch:
-        """All examples come in turn, in batches no larger than training's."""
-        most = None if self.is_sharded else self.batch_size
-        if most not in self._parts:
-            self._parts[most] = [part for batch in self.batches for part in batch.cut(most)]
-        return self._parts[most][position % len(self._parts[most])]
+        """The sample's examples come in turn, in batches no larger than training's."""
+        parts = self.sample.parts(self.batch_size)
+        return parts[position % len(parts)]
 
-    def is_due(self, step: int) -> bool:
-        """Whether a check comes after this step. Checks get rarer as the run goes on."""
-        if step > self.due:
-            cost = self.examples() / (self.batch_size or self.batches[0].examples)  # in batches
-            total, ranks = self._summed([cost, 1])
-            cost, self.due = total / ranks, 4
-            while self.due < step:
-                usual = self.due / 2 if self.is_large else max(self.due / 8, min(self.due / 2, cost))
-                self.due += max(4, int(min(usual, 70 * cost)))
-        return step == self.due
+    def check_at(self, step: int) -> Scores:
+        """A check of the weights as the optimizer left them, which those who ask at this step share."""
+        if self._latest is None or self._latest[0] != step:
+            self._latest = step, self.check()
+        return self._latest[1]
 
-    def __iter__(self) -> Iterator[object]:
-        return map(Batch.copy, self.batches)
+    @property
+    def looked_at(self) -> int:
+        """The examples of a *look*, which stands in for a check where that costs too much."""
+        most = _LARGE_LOOK * (self.batch_size or self.sample.largest) if self.is_large else _LOOK
+        return (
+            self.examples if self.is_whole and self.examples <= 2 * most else min(self.sample.examples, most)
+        )
+
+    def look(self, step: int) -> float:
+        looked_at = self.looked_at
+        if looked_at == self.examples:
+            return self.check_at(step)["loss"]
+        parts = self.sample.parts(self.batch_size)
+        return self.mean(self.scored(parts[: -(-len(parts) * looked_at // self.sample.examples)]))["loss"]
+
+    def due(self, step: int, examples: int) -> int:
+        """The first step from this one on after which a pass over so many examples comes."""
+        if step > self._due.get(examples, -1):
+            total, ranks = self._summed([examples / (self.batch_size or self.sample.largest), 1])
+            due = 0
+            while due < step:
+                due += self._spacing(due, total / ranks)
+            self._due[examples] = due
+        return self._due[examples]
+
+    def _spacing(self, step: int, cost: float) -> int:
+        """Passes get rarer as the run goes on. `cost` is in training's batches."""
+        usual = max(0.6 * step, 3 * cost) if self.is_large else max(step / 8, min(step / 2, cost), cost / 4)
+        return max(_FIRST_CHECK, int(min(usual, 70 * cost)))
+
+
+def _used_by(function: object) -> list[object]:
+    if not inspect.isfunction(function):
+        return [function]
+    used = inspect.getclosurevars(function)
+    return [*used.nonlocals.values(), *used.globals.values()]
 
 
 class FirstBatch:

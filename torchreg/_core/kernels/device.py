@@ -1,5 +1,6 @@
 """The one place that tells a CPU from an accelerator, where launches cost time and reads stall."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,18 @@ def newton_steps(like: Tensor, on_accelerator: int) -> range:
 
 def has_converged(value: Tensor, rise: Tensor) -> bool:
     return on_host(value) and not (rise > torch.finfo(value.dtype).eps ** 0.75 * value).any()
+
+
+def on_the_host(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Copies, for which the host waits once for each device."""
+    originals = list(tensors)
+    last = {tensor.device: tensor for tensor in originals}  # a device copies in order
+    return [each.to("cpu", non_blocking=each is not last[each.device], copy=True) for each in originals]
+
+
+def read_together(numbers: Sequence[Scalar]) -> list[float]:
+    copies = iter(on_the_host(each.detach() for each in numbers if isinstance(each, Tensor)))
+    return [float(next(copies) if isinstance(each, Tensor) else each) for each in numbers]
 
 
 class Deferred:

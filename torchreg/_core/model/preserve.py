@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -41,17 +41,20 @@ def preserve_state(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
+def preserve_parameters(parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
+    """A loss may move a momentum teacher."""
+    return preserve_tensors(p for p in parameters if p.grad is None)
+
+
 @contextmanager
-def preserve_parameters(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """A loss may move a momentum teacher. Such a parameter is copied only when it is written to."""
-    frozen = [
-        p for p in parameters if p.grad is None and type(p) in (Tensor, nn.Parameter) and not is_sharded(p)
-    ]
+def preserve_tensors(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Each is copied only when it is written to."""
+    plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided]
     with ExitStack() as undo:
-        for parameter in frozen:
-            undo.callback(setattr, parameter, "data", parameter.data)
-        if frozen:
-            undo.enter_context(_CopyOnWrite(frozen, undo))
+        for tensor in plain:
+            undo.callback(setattr, tensor, "data", tensor.data)
+        if plain:
+            undo.enter_context(_CopyOnWrite(plain, undo))
         yield
 
 
@@ -66,7 +69,7 @@ class _CopyOnWrite(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         is_in_place = name.startswith(("__i", "__setitem")) if name.endswith("__") else name.endswith("_")
-        if is_in_place or "out" in kwargs:
+        if is_in_place or "out" in kwargs or kwargs.get("inplace"):
             for target in tree_leaves(kwargs.get("out", args[:1])):
                 for data in self._watched.pop(_memory(target), ()):
                     self._undo.callback(data.copy_, data.clone())
@@ -155,8 +158,12 @@ def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: objec
 
 
 def _replace(attributes: dict, names: Iterable[str], copies: "_Copies", undo: ExitStack) -> None:
-    undo.callback(_restore, attributes, dict(attributes))
+    restore_later(attributes, undo)
     attributes.update({name: copies.of(attributes[name]) for name in names})
+
+
+def restore_later(attributes: dict, undo: ExitStack) -> None:
+    undo.callback(_restore, attributes, dict(attributes))
 
 
 def _restore(attributes: dict, before: dict) -> None:

@@ -71,6 +71,11 @@ class Dispatcher:
             id(optimizer), cls(optimizer)
         )
 
+    @classmethod
+    def listeners_of(cls, optimizer: Optimizer) -> list[Listener]:
+        dispatcher = cls._by_optimizer.get(id(optimizer))
+        return [] if dispatcher is None else dispatcher.listeners
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.listeners: list[Listener] = []

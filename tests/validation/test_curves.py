@@ -1,13 +1,19 @@
+import shutil
+
+import fsspec
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from lightning.pytorch.loggers import CSVLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn, optim
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.tensorboard import SummaryWriter
 
 import torchreg
 from tests import transformers_support
-from tests.auto.ridge import TRAIN, VAL, batches, fit, loss, network
+from tests.auto.ridge import TRAIN, VAL, batches, data, fit, loss, network
 from tests.auto.test_callback import TRAINING, VALIDATION
 from tests.auto.test_keep_best import Validated
 from tests.lightning_support import trainer
@@ -55,6 +61,8 @@ def test_an_endless_loader_gives_the_same_examples_each_time():
         ([1, 0.6, 0.5, 0.5, 0.5], [1, 0.6, 0.5, 0.5, 0.51], "a penalty will not help"),
         ([1, 0.6, 0.5, 0.4, 0.4], [2, 1.6, 1.5, 1.4, 1.4], "different from the start"),
         ([1, 0.5, 0.7, 0.9, 1.2], [1, 0.5, 0.7, 0.9, 1.2], "Both losses have risen"),
+        ([1.9, 1.2, 0.95, 0.92, 0.919], [1.9, 1.3, 1.18, 1.17, 1.169], "overfits"),
+        ([1, 0.8, 0.7, 0.7, 0.7], [0.9, 0.5, 0.4, 0.4, 0.4], "Augmentation"),
     ],
 )
 def test_the_report(train, validation, verdict):
@@ -120,3 +128,77 @@ def test_the_hugging_face_trainer_draws_its_own_loss_across_a_resume(tmp_path):
         evaluated = {e["step"]: e["eval_loss"] for e in fitter.state.log_history if "eval_loss" in e}
         assert drawn(tmp_path / "runs/validation")["loss"] == pytest.approx(evaluated) and len(evaluated) == 2
         assert len(curves._curves.state_dict()["points"]) == 2
+
+
+def verdict_of(report):
+    return next(line for line in report.splitlines() if "was lowest at" in line).partition("a gap of")[2]
+
+
+@settings(max_examples=60)
+@given(
+    losses=st.lists(st.tuples(st.integers(0, 64), st.integers(0, 64)), min_size=3, max_size=8),
+    constant=st.sampled_from([-8, 0.875, 64]),
+)
+def test_no_constant_changes_the_verdict(losses, constant):
+    reports = []
+    for added in (0, constant):
+        now = [0.0, 0.0]
+        curves = Curves(
+            nn.Identity(), lambda _, split, now=now: torch.tensor(now[split]), train=[0], validation=[1]
+        )
+        for step, pair in enumerate(losses):
+            now[:] = [each / 32 + added for each in pair]
+            curves.log(step)
+        reports.append(verdict_of(curves.report()))
+    assert reports[0] == reports[1]
+
+
+@pytest.mark.parametrize("constant", [0, 0.919, 100])
+@pytest.mark.parametrize(("rows", "verdict"), [(48, "overfits"), (4000, "will not help")])
+def test_the_verdict_on_a_real_run(rows, verdict, constant):
+    model, parts = nn.Linear(40, 1), batches(data(rows, 7), 48)
+    optimizer = optim.SGD(model.parameters(), 0.02)
+    curves = Curves(model, lambda *args: loss(*args) + constant, train=parts, validation=[VAL])
+    for step in range(400):
+        step % 40 or curves.log(step)
+        optimizer.zero_grad()
+        loss(model, parts[step % len(parts)]).backward()
+        optimizer.step()
+    assert verdict in curves.report()
+
+
+@pytest.mark.parametrize("steps", [60, 300])
+def test_curves_and_the_line_tell_one_story_and_advise_nothing_that_is_in_use(steps):
+    optimizer = optim.Adam((model := network()).parameters(), 0.01)
+    curves = Curves(model, loss, train=[TRAIN], validation=[VAL])
+    with torchreg.regularize(model, optimizer, [VAL], loss, keep_best=True) as handle:
+        for step in range(0, steps, 10):
+            curves.log(step)
+            fit(model, optimizer, 10)
+    curves.log(steps)
+    assert "overfit" in curves.report() and curves.report() in handle.report()
+    assert "Try" not in curves.report() and "keep_best=True" not in curves.report()
+    again = Curves(model, loss, train=[TRAIN], validation=[VAL])
+    again.load_state_dict(curves.state_dict())
+    assert ("Try torchreg.regularize" in again.report()) == (steps == 60) and "steered" not in again.report()
+
+
+def test_a_url_is_a_url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Curves(network(), loss, "memory://bucket/run", train=[TRAIN], validation=[VAL]).log(1)
+    (file,) = fsspec.filesystem("memory").glob("/bucket/run/validation/*")
+    assert b"gap" in fsspec.filesystem("memory").cat(file) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("fault", ["deleted", "full"])
+def test_a_fault_in_writing_gives_one_warning(fault, tmp_path, monkeypatch):
+    def full(*args):
+        raise OSError(28, "No space left on device")
+
+    curves = Curves(network(), loss, tmp_path / "run", train=[TRAIN], validation=[VAL])
+    curves.log(0)
+    with pytest.warns(UserWarning, match="Training goes on") as caught, monkeypatch.context() as patch:
+        shutil.rmtree(tmp_path / "run") if fault == "deleted" else patch.setattr(SummaryWriter, "flush", full)
+        curves.log(1), curves.log(2)
+    curves.log(3)
+    assert len(caught) == 1 and {0, 3} <= set(drawn(tmp_path / "run/validation")["loss"])

@@ -1,0 +1,305 @@
+"""One best model in Lightning: the trainer's word counts, and its best checkpoint is the model in hand."""
+
+import contextlib
+import csv
+import functools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import Callback, EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers.logger import DummyLogger
+from torch.testing import assert_close
+
+from tests.hooks.ranks import on_two_ranks
+from tests.lightning_support import trainer
+from tests.test_docs import ROOT, blocks
+from tests.trainers.project import Classifier, Data, f1, loader
+from tests.validation.classes import TRAIN, VAL, accuracy, kept, whole
+from tests.validation.test_curves import drawn
+from torchreg.lightning import Curves, KeepBest, Regularize
+
+
+def fitted(module, *callbacks, epochs=20, data=None, **options):
+    saves = any(isinstance(each, ModelCheckpoint) for each in callbacks)
+    fitter = trainer(
+        *callbacks, **{"max_steps": -1, "max_epochs": epochs, "enable_checkpointing": saves} | options
+    )
+    fitter.fit(module, *data or (), **{} if data else {"datamodule": Data()})
+    return fitter
+
+
+def in_file(path):
+    return torch.load(path)["state_dict"]
+
+
+def test_the_manual_s_project_runs_through_the_cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path), monkeypatch.setattr(sys, "argv", ["train.py"])
+    Path("config.yaml").write_text(next(b for b in blocks(ROOT / "docs/recipes.md", "yaml") if "val_f1" in b))
+    quiet = [
+        "--trainer.logger=CSVLogger",
+        "--trainer.logger.save_dir=.",
+        "--trainer.enable_progress_bar=false",
+    ]
+    cli = LightningCLI(
+        Classifier, Data, args=["fit", "--config=config.yaml", "--trainer.accelerator=cpu", *quiet]
+    )
+    printed = re.search(r"by val_f1, .*: val_f1 ([\d.]+)", capsys.readouterr().out)[1]
+    code = "from tests.trainers.project import *; print(f1(Classifier.load_from_checkpoint(input())))"
+    path = Path(cli.trainer.checkpoint_callback.best_model_path).resolve()
+    found = float(subprocess.check_output([sys.executable, "-c", code], input=bytes(path), cwd=ROOT))
+    rows = csv.DictReader(Path(cli.trainer.log_dir, "metrics.csv").read_text().splitlines())
+    logged = [float(row["val_f1"]) for row in rows if row["val_f1"]]
+    assert f"{found:.4g}" == printed and found >= max(logged) and len(logged) == cli.trainer.current_epoch
+    assert list(drawn(Path(cli.trainer.log_dir, "validation"))["f1"].values()) == pytest.approx(logged)
+    assert len(drawn(Path(cli.trainer.log_dir, "train"))["f1"]) == len(logged)
+
+
+def test_no_callback_scheduler_logger_or_file_hears_of_the_extra_validations(tmp_path):
+    ends = []
+    for name, ours in (("plain", []), ("kept", [KeepBest(), Curves(None)])):
+        saver = ModelCheckpoint(tmp_path / name, monitor="val_f1", mode="max", save_last=True, save_top_k=2)
+        logger, stopper = CSVLogger(tmp_path, name), EarlyStopping("val_f1", mode="max", patience=9)
+        fitter = fitted(module := Classifier(), saver, stopper, *ours, epochs=40, logger=logger)
+        files = {path.name: in_file(path) for path in (tmp_path / name).glob("[el]*.ckpt")}
+        ends.append([files, fitter.optimizers[0].param_groups[0]["lr"], fitter.global_step, torch.rand(())])
+        ends[-1].append(hash(Path(logger.log_dir, "metrics.csv").read_text()))
+    assert_close(*ends, atol=0, rtol=0)
+    assert_close(in_file(saver.best_model_path), module.state_dict(), atol=0, rtol=0)
+    assert saver.best_model_score == f1(module) >= max(saver.best_k_models.values())
+    assert fitter.test(datamodule=Data(), ckpt_path="best", verbose=False)[0]["val_f1"] == f1(module)
+
+
+class Logs(Classifier):
+    def __init__(self, **values):
+        super().__init__()
+        self.values = values
+
+    def validation_step(self, batch, index, dataloader_idx=0):
+        logits = self(batch[0])
+        for name, function in self.values.items():
+            self.log(name, function(logits, batch[1]))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.02)
+
+
+def size(logits, labels):
+    return logits.square().mean()
+
+
+def right(logits, labels):
+    return (logits.argmax(1) == labels).float().mean()
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "stopping", "named"])
+def test_the_declared_loss_chooses_and_an_open_choice_is_refused(how, tmp_path):
+    module = Logs(val_aux_loss=size, val_ce_loss=F.cross_entropy, val_acc=right)
+    callback = Regularize(keep_best=True, loss="val_ce_loss" if how == "named" else None)
+    monitor = {
+        "checkpoint": [ModelCheckpoint(tmp_path, monitor="val_ce_loss")],
+        "stopping": [EarlyStopping("val_ce_loss")],
+    }
+    fitted(module, callback, *monitor.get(how, []))
+    assert "by val_ce_loss, and kept" in (report := callback.handles[0].report())
+    assert f"validation loss {whole(module):.4g}" in report and whole(module) < 1
+    with pytest.raises(ValueError, match=r"It has 'val_aux_loss', 'val_ce_loss'\. Name it with loss="):
+        fitted(module, KeepBest())
+    with pytest.raises(ValueError, match=r"loss is 'typo'.* 'val_aux_loss', 'val_ce_loss', 'val_acc'"):
+        fitted(module, KeepBest("typo"))
+
+
+def test_the_monitored_loader_chooses(tmp_path):
+    saver = ModelCheckpoint(tmp_path, monitor="val_loss/dataloader_idx_1")
+    other = loader((VAL[0], (VAL[1] + 1) % 4))
+    fitted(
+        module := Logs(val_loss=F.cross_entropy),
+        callback := KeepBest(),
+        saver,
+        data=[loader(TRAIN), [other, loader(VAL)]],
+    )
+    assert kept(callback.handles[0])["loss"] == pytest.approx(whole(module)) == saver.best_model_score
+    assert whole(module) <= min(saver.best_k_models.values())
+
+
+def test_a_metric_that_only_a_callback_logs_has_the_last_word(tmp_path):
+    class Accuracy(Callback):
+        def on_train_epoch_end(self, trainer, module):
+            module.log("own", accuracy(module))
+
+    saver = ModelCheckpoint(tmp_path, monitor="own", mode="max")
+    fitted(module := Classifier(), callback := KeepBest(), Accuracy(), saver)
+    assert accuracy(module) == pytest.approx(max(saver.best_k_models.values()))
+    assert f"own {accuracy(module):.4g}" in callback.handles[0].report()
+
+
+def test_a_loss_that_the_trainer_reduces_in_its_own_way_is_the_trainer_s():
+    class Worst(Logs):
+        def validation_step(self, batch, index):
+            self.log("val_loss", F.cross_entropy(self(batch[0]), batch[1]), reduce_fx="max")
+
+    fitter = fitted(module := Worst(), callback := KeepBest())
+    (own,) = fitter.validate(module, datamodule=Data(), verbose=False)
+    assert f"val_loss {own['val_loss']:.4g}, against" in callback.handles[0].report()
+    assert kept(callback.handles[0])["factor"] != 1
+
+
+def test_the_trainer_s_limits_count(tmp_path):
+    limits = {
+        "limit_train_batches": 1,
+        "limit_val_batches": 2,
+        "check_val_every_n_epoch": 50,
+        "num_sanity_val_steps": 0,
+    }
+    fitted(
+        module := Logs(val_loss=F.cross_entropy),
+        callback := KeepBest(),
+        Curves(tmp_path),
+        epochs=100,
+        **limits,
+    )
+    assert kept(callback.handles[0])["loss"] == pytest.approx(whole(module, [part[:128] for part in VAL]))
+    assert drawn(tmp_path / "train")["loss"][100] < 0.01
+
+
+def test_a_second_fit_on_other_data_keeps_its_own_best():
+    fitter = fitted(
+        module := Logs(val_loss=F.cross_entropy),
+        callback := Regularize(keep_best=True),
+        curves := Curves(None),
+    )
+    train, validation = ((x, (y + 1) % 4) for x, y in (TRAIN, VAL))
+    fitter.fit_loop.max_epochs = 40
+    fitter.fit(module, loader(train), loader(validation))
+    assert kept(callback.handles[0])["step"] > 60 and curves.state_dict()["points"][0]["step"] > 60
+    assert kept(callback.handles[0])["loss"] == pytest.approx(whole(module, validation))
+
+
+def failing(error, step=40):
+    def fail(trainer, *others):
+        if trainer.global_step == step:
+            raise error
+
+    return LambdaCallback(on_train_batch_start=fail)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_after_ctrl_c_or_an_error(error, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *args: None)  # Lightning would leave Ctrl-C ignored
+    saver, module = ModelCheckpoint(tmp_path, save_on_exception=True, save_last=True), Classifier()
+    with pytest.raises((SystemExit, ZeroDivisionError)):
+        fitted(module, KeepBest(), saver, failing(error))
+    assert f"validation loss {whole(module):.4g}" in capsys.readouterr().out
+    assert_close(in_file(saver.best_model_path), module.state_dict(), atol=0, rtol=0)
+    fitted(plain := Classifier(), max_steps=40)
+    assert_close(in_file(saver.last_model_path), plain.state_dict(), atol=0, rtol=0)
+
+
+def test_a_file_of_the_user_s_is_not_overwritten(tmp_path):
+    (tmp_path / "keep_best.ckpt").write_text("theirs")
+    fitted(Classifier(), KeepBest(), saver := ModelCheckpoint(tmp_path), epochs=2)
+    assert (
+        saver.best_model_path.endswith("keep_best-2.ckpt")
+        and (tmp_path / "keep_best.ckpt").read_text() == "theirs"
+    )
+    with pytest.raises(ValueError, match="Two callbacks"):
+        fitted(Classifier(), KeepBest(), Regularize(keep_best=True))
+
+
+def test_a_fault_in_validation_step_is_not_hidden():
+    def too_large(logits, labels):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        fitted(Logs(val_loss=too_large), Regularize(), num_sanity_val_steps=0)
+
+
+def test_a_step_that_needs_its_hooks_and_a_scheduler_that_a_hook_steps(tmp_path):
+    class Manual(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, index))
+            self.optimizers().step()
+
+        def on_validation_epoch_start(self):
+            self.outputs = []
+
+        def validation_step(self, batch, index):
+            self.outputs.append(right(self(batch[0]), batch[1]))
+            return F.cross_entropy(self(batch[0]), batch[1])
+
+        def on_validation_epoch_end(self):
+            self.log("val_acc", sum(self.outputs) / len(self.outputs))
+            self.lr_schedulers().step(1.0)
+            del self.outputs
+
+    rates = []
+    for ours in ([], [Regularize(keep_best=True)]):
+        saver = ModelCheckpoint(tmp_path / str(len(ours)), monitor="val_acc", mode="max")
+        rates.append(fitted(Manual(), saver, *ours, epochs=10).optimizers[0].param_groups[0]["lr"])
+    assert rates[0] == rates[1] < 0.02 and "by val_acc" in ours[0].handles[0].report()
+
+
+def test_curves_of_several_training_loaders(tmp_path):
+    class Both(Classifier):
+        def training_step(self, batch, index):
+            return super().training_step(batch["labelled"], index) + 0 * self(batch["plain"][0]).sum()
+
+    loaders = {"plain": loader(VAL[:1]), "labelled": loader(TRAIN)}
+    fitted(module := Both(), Curves(tmp_path), epochs=1, data=[loaders, loader(VAL)])
+    assert drawn(tmp_path / "train")["loss"] == {7: pytest.approx(whole(module, TRAIN))}
+
+
+@pytest.mark.parametrize("has_logger", [False, True])
+def test_each_run_draws_in_a_folder_of_its_own(has_logger, tmp_path):
+    class Remote(DummyLogger):
+        save_dir = str(tmp_path)
+
+    for epochs in (2, 1):
+        fitted(
+            Classifier(), Curves(), epochs=epochs, logger=has_logger and Remote(), default_root_dir=tmp_path
+        )
+    assert [len(drawn(tmp_path / name / "validation")["loss"]) for name in ("curves", "curves-2")] == [2, 1]
+
+
+def on_a_rank(folder, rank):
+    os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2")
+    found = {}
+    for name, monitor, ending in (
+        ("loss", "val_loss", []),
+        ("f1", "val_f1", []),
+        ("error", "val_f1", [failing(OSError, 15)]),
+    ):
+        saver = ModelCheckpoint(folder / name, monitor=monitor, mode="max" if "f1" in monitor else "min")
+        module, callback = Classifier(), Regularize(keep_best=True)
+        with contextlib.suppress(OSError):
+            fitted(module, callback, Curves(None), saver, *ending, epochs=12, strategy="ddp", devices=2)
+        found[name] = module.state_dict(), saver.best_model_path, saver.best_model_score
+    return found
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return on_two_ranks(
+        functools.partial(on_a_rank, tmp_path_factory.mktemp("fits")), tmp_path_factory.mktemp("ranks")
+    )
+
+
+@pytest.mark.parametrize("name", ["loss", "f1", "error"])
+def test_under_ddp(name, ranks):
+    (weights, path, score), other = (each[name] for each in ranks)
+    assert_close([weights, weights], [other[0], in_file(path)], atol=0, rtol=0)
+    (module := Classifier()).load_state_dict(weights)
+    assert Path(path).name == "keep_best.ckpt"
+    assert score == pytest.approx(whole(module) if name == "loss" else f1(module))

@@ -1,0 +1,143 @@
+"""A trainer, as the source of what its user has declared: the data, the loss and the monitored metric."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from torch import nn
+
+from .._core.evaluation import Loss, is_number
+from .._core.kernels.device import read_together
+from .._core.model.wrappers import unwrap
+from .._core.replicas import Replicas, summed
+from ..auto.default_penalties import TrainerHints
+from ..validation.held_out import Scores
+from ..validation.judge import Score
+from ..validation.scheduled import Measure, Validation
+
+_SAME = 1e-5  # relative; two sums of the same losses differ only by rounding
+
+
+class Monitor(NamedTuple):
+    name: str
+    sign: int  # 1 if higher is better
+
+
+class TrainerLoss(NamedTuple):
+    function: Loss  # it runs a batch as the trainer would
+    name: str | None  # under which the trainer's own validation gives it
+
+
+class Host:
+    """One for each fit, which all of torchreg's callbacks share."""
+
+    hints = TrainerHints()
+    monitor: Monitor | None = None
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model  # with its wrappers
+        self._validations: dict[object, TrainerValidation] = {}
+        self._results: tuple[int, Scores] = -1, {}
+
+    @property
+    def step(self) -> int:
+        raise NotImplementedError
+
+    def validation_data(self) -> Iterable[object]:
+        raise NotImplementedError
+
+    def training_data(self) -> Iterable[object]:
+        raise NotImplementedError
+
+    def loss(self, given: Loss | str | None, needs_gradient: bool) -> TrainerLoss:
+        raise NotImplementedError
+
+    def validate(self) -> Mapping[str, object]:
+        """The trainer's own validation, which no callback, logger or scheduler hears of."""
+        raise NotImplementedError
+
+    def tag(self, name: str) -> str | None:
+        """Under which `Curves` draws a result of the trainer's, if it does."""
+        raise NotImplementedError
+
+    def best_so_far(self) -> object:
+        """The monitored value of the trainer's best checkpoint, if it has one."""
+        raise NotImplementedError
+
+    def validation(
+        self, given: Loss | str | None, needs_gradient: bool = False, data: Iterable[object] | None = None
+    ) -> "TrainerValidation":
+        loss = self.loss(given, needs_gradient)
+        if data is not None:
+            return TrainerValidation(self, data, loss._replace(name=None))
+        if (key := loss.name or id(given)) not in self._validations:
+            self._validations[key] = TrainerValidation(self, self.validation_data(), loss)
+        return self._validations[key]
+
+    def read_again(self) -> None:
+        """The trainer has new validation loaders."""
+        for validation in self._validations.values():
+            validation.read(self.validation_data())
+
+    def note_results(self, results: Mapping[str, object]) -> None:
+        self._results = self.step, self.agreed(results)
+
+    @property
+    def results(self) -> Scores:
+        """Of the trainer's validation of the present weights, if it has made one."""
+        return self._results[1] if self._results[0] == self.step else {}
+
+    def agreed(self, results: Mapping[str, object]) -> Scores:
+        """The numbers among them, as means over the ranks."""
+        names = sorted(name for name, value in results.items() if is_number(value))
+        numbers = read_together([results[name] for name in names])  # type: ignore[misc]
+        device = next(unwrap(self.model).parameters()).device
+        *totals, ranks = summed([*numbers, 1], Replicas(self.model).group_or_world(), device)
+        return {name: total / ranks for name, total in zip(names, totals, strict=True)}
+
+
+class TrainerValidation(Validation):
+    """It takes the trainer's results where it can, and the trainer's monitor has the last word."""
+
+    def __init__(self, host: Host, data: Iterable[object], loss: TrainerLoss) -> None:
+        super().__init__(host.model, data, loss.function, "The callback")
+        self._host, self.loss_name = host, loss.name
+        self._agrees: bool | None = None  # whether a check gives the trainer's loss
+        if host.monitor is not None and host.monitor.name != loss.name:
+            self._choose_by(host.monitor)
+
+    def _choose_by(self, monitor: Monitor, is_loss: bool = False) -> None:
+        self.measure = Measure(*monitor, partial(self._read, monitor.name), is_loss)
+
+    def _read(self, name: str) -> float | None:
+        if self.can_be_measured:
+            with self.evaluator.without_trace():
+                results = self._host.agreed(self._host.validate())
+            self.can_be_measured = name in results
+        return results[name] if self.can_be_measured else None
+
+    def _trainer_s_loss(self) -> float | None:
+        """A check may differ from it, where the loss draws noise or the trainer reduces it in its own way."""
+        if (loss := self._host.results.get(self.loss_name or "")) is None or not math.isfinite(loss):
+            return None
+        if self._agrees is None and self._host.step:  # untrained weights give every example the same loss
+            with self.replicas.with_equal_buffers():
+                self._agrees = math.isclose(loss, self.check()["loss"], rel_tol=_SAME)
+            if not self._agrees and self.measure is None:
+                self._choose_by(Monitor(str(self.loss_name), -1), is_loss=True)
+        return loss if self._agrees else None
+
+    def trainer_s_score(self) -> Score | None:
+        """Of the weights that it has just validated."""
+        if self.measure is None:
+            loss = self._trainer_s_loss()
+            return None if loss is None else Score(loss)
+        value = self._host.results.get(self.measure.name)
+        return None if value is None or self.measure.is_loss else Score(score=value)
+
+    def point(self) -> Scores:
+        loss = None if self.counts_tokens or self.rows.are_summed else self._trainer_s_loss()
+        others = {name: value for name, value in self._host.results.items() if name != self.loss_name}
+        own = super().point() if loss is None else {"loss": loss}
+        return own | {tag: value for name, value in others.items() if (tag := self._host.tag(name))}

@@ -1,0 +1,85 @@
+"""Writing curves where TensorBoard finds them: in a folder, or at any URL that fsspec knows."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from .verdict import Point
+
+
+def exists(path: str) -> bool:
+    from fsspec.core import url_to_fs
+
+    system, inside = url_to_fs(path)
+    return system.exists(inside)
+
+
+def unused(stem: str, ending: str = "", is_taken: Callable[[str], bool] = exists, back: int = 0) -> str:
+    """The first of `stem`, `stem-2` and so on that is free. With `back=1`, the last that is not."""
+
+    def numbered(number: int) -> str:
+        return f"{stem}-{number}{ending}" if number > 1 else stem + ending
+
+    return numbered(next(number for number in count(1) if not is_taken(numbered(number))) - back)
+
+
+class Board:
+    """Each split is a run. A fault in writing never ends the training."""
+
+    def __init__(self, folder: str | os.PathLike[str], splits: Iterable[str]) -> None:
+        from fsspec.core import url_to_fs
+
+        self.folder, self._splits = os.path.expanduser(folder), list(splits)  # noqa: PTH111
+        self._system, self._inside = url_to_fs(self.folder)
+        self._writers: dict[str, Any] = {}
+        self._has_warned = False
+        try:
+            for name in self._splits:
+                self._system.makedirs(f"{self._inside}/{name}", exist_ok=True)
+                self._system.touch(trial := f"{self._inside}/{name}/.trial")
+                self._system.rm(trial)
+        except OSError as error:
+            raise ValueError(
+                f"Cannot write to {self.folder}: {error.strerror}. Choose another log_dir."
+            ) from None
+        weakref.finalize(self, _close, self._writers)
+
+    def draw(self, points: Sequence[Point]) -> None:
+        """The last point, or all of them in a folder that has none."""
+        try:
+            for name in self._splits:
+                self._draw(name, points)
+        except OSError as error:
+            _close(self._writers)  # the next point tries again
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"Curves could not write to {self.folder}: {error}. Training goes on.", stacklevel=3
+                )
+
+    def _draw(self, name: str, points: Sequence[Point]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        is_new = not self._system.exists(f"{self._inside}/{name}") or not any(
+            "tfevents" in file for file in self._system.ls(f"{self._inside}/{name}", detail=False)
+        )
+        if is_new and name in self._writers:
+            raise FileNotFoundError("its files were deleted")
+        points = [point for point in points if name in point.scores] if is_new else points[-1:]
+        if name not in self._writers:
+            self._writers[name] = SummaryWriter(f"{self.folder}/{name}", purge_step=points[0].step)
+        for point in points:
+            gap = {"gap": point.gap} if name == "validation" else {}
+            for tag, value in (point.scores[name] | gap).items():
+                self._writers[name].add_scalar(tag, value, point.step)
+        self._writers[name].flush()
+
+
+def _close(writers: dict[str, Any]) -> None:
+    while writers:
+        with suppress(OSError):
+            writers.popitem()[1].close()

@@ -1,0 +1,95 @@
+"""Scoring the weights that the model has: by the user's measure, or by the loss at the best temperature."""
+
+import math
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from .scheduled import Validation
+from .temperature import Head, better_factor
+
+# A factor this close to the best one, in its logarithm, is not worth another pass: in a run, and at its end.
+_NEAR, _SETTLED = 0.25, 0.05
+_MOST_PASSES = 6
+
+
+class Score(NamedTuple):
+    """Of a whole pass, with the last layer times `factor`. docs/formats.md lists these fields."""
+
+    loss: float | None = None
+    score: float | None = None  # by the measure, if there is one
+    factor: float = 1.0
+    next_factor: float = 1.0  # where the search goes on
+
+
+class Judge(NamedTuple):
+    validation: Validation
+    head: Head | None  # None leaves the last layer as it is
+
+    def value(self, score: Score) -> float | None:
+        return score.loss if self.validation.measure is None else score.score
+
+    def rank(self, score: Score | None) -> float:
+        value, measure = score and self.value(score), self.validation.measure
+        return (
+            -math.inf
+            if value is None or not math.isfinite(value)
+            else (measure.sign if measure else -1) * value
+        )
+
+    def beats(self, score: Score, rival: Score | None) -> bool:
+        """A count such as accuracy often ties, and then the later weights are the safer ones."""
+        own, other = self.rank(score), self.rank(rival)
+        return own > other or (own == other > -math.inf and self.validation.measure is not None)
+
+    @property
+    def tempers_candidates(self) -> bool:
+        """Any other measure is read as it is, and only the winner gets a factor."""
+        measure = self.validation.measure
+        return self.head is not None and (measure is None or measure.is_loss)
+
+    def as_it_is(self, step: int | None = None, factor: float = 1.0) -> Score:
+        """With a `step`, the check is shared."""
+        if self.validation.measure is not None:
+            return self._measured(Score(factor=factor, next_factor=factor))
+        with self.head.scaled(factor) if self.head else nullcontext():
+            scores = self.validation.check() if step is None else self.validation.check_at(step)
+        return Score(scores["loss"], None, factor, factor)
+
+    def tempered(self, factor: float, rival: Score | None) -> Score:
+        """The search starts at this factor, and ends early if it cannot beat the rival."""
+        bar = math.inf if rival is None or rival.loss is None else rival.loss
+        return self._measured(self._fitted(factor, bar, 2 * _NEAR if self.validation.is_large else _NEAR))
+
+    def confirmed(self, score: Score) -> Score:
+        """What weights that were kept score now, at their best factor unless that harms the measure."""
+        if self.head is None:
+            return self._measured(Score(self.validation.check()["loss"], score.score))
+        fitted = self._measured(self._fitted(score.next_factor, math.inf, _SETTLED))
+        if self.rank(fitted) >= self.rank(score):
+            return fitted
+        with self.head.scaled(score.factor):
+            again = score._replace(loss=self.validation.check()["loss"])
+        return max(fitted, self._measured(again), key=self.rank)
+
+    def _measured(self, score: Score) -> Score:
+        if (measure := self.validation.measure) is None:
+            return score
+        with self.head.scaled(score.factor) if self.head else nullcontext():
+            value = measure.read()
+        return score if value is None else score._replace(score=value)
+
+    def _fitted(self, factor: float, bar: float, near: float) -> Score:
+        assert self.head is not None
+        best = Score(math.nan, None, factor, factor)
+        for _ in range(_MOST_PASSES):
+            with self.head.scaled(factor):
+                scores = self.validation.check(self.head.with_slopes)
+            better, expected = better_factor(factor, scores)
+            if not scores["loss"] >= (math.nan if best.loss is None else best.loss):
+                best = Score(scores["loss"], None, factor, better)
+            if not expected < bar or abs(math.log(better / factor)) < (
+                near if scores["loss"] < bar else _SETTLED
+            ):
+                break
+            factor = better
+        return best

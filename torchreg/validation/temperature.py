@@ -1,0 +1,150 @@
+"""A classifier's *temperature*: the one factor on its last layer that gives the lowest validation loss.
+
+The raw loss rises from overconfidence while accuracy still improves, so choosing by it stops too early.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._core.evaluation import AsWithoutGraph, Evaluator
+from .._core.linalg.operators import fixed_block
+from .._core.tensors import upcast
+from .sample import Rows, Sample
+
+_SLOPE, _CURVATURE = "#loss slope", "#loss curvature"
+_LOWEST, _HIGHEST, _STRIDE = 1 / 64, 4.0, 3.0  # of the factor, and of its change from one pass to the next
+_MOST_LOGITS = 1 << 25  # in a batch, since their graph holds a few copies
+_PROBED_ROWS, _MISMATCH = 4, 0.05
+
+Values = Mapping[str, Any]
+
+
+class Head(NamedTuple):
+    """The last layer, whose output the loss reads as logits."""
+
+    layer: nn.Linear
+    loss_scale: float  # an example's loss over its mean cross-entropy
+    labels_examples: bool  # and not each token or pixel
+
+    @contextmanager
+    def scaled(self, factor: float) -> Iterator[None]:
+        with ExitStack() as undo:
+            for parameter in self.layer.parameters():
+                undo.callback(setattr, parameter, "data", parameter.data)
+                parameter.data = parameter.data * factor
+            yield
+
+    def with_slopes(self, run: Callable[[], Values]) -> Values:
+        """A batch's numbers, with its loss's two derivatives by a further factor on the logits."""
+        factor = torch.ones((), device=self.layer.weight.device, requires_grad=True)
+        with _graph_from(self.layer, lambda logits: (upcast(logits) * factor).to(logits.dtype)):
+            values = run()
+            slope = curvature = torch.zeros(())
+            if _has_graph(values["loss"]):
+                (slope,) = torch.autograd.grad(
+                    values["loss"], factor, create_graph=True, materialize_grads=True
+                )
+            if slope.requires_grad:
+                (curvature,) = torch.autograd.grad(slope, factor, materialize_grads=True)
+        return {**values, _SLOPE: slope, _CURVATURE: curvature}
+
+
+def better_factor(factor: float, scores: Mapping[str, float]) -> tuple[float, float]:
+    """With the loss expected there. Errors cost in proportion to the factor, and doubt to its inverse."""
+    doubt = scores[_CURVATURE] / 2
+    errors = scores[_SLOPE] + doubt
+    if not (doubt >= 0 and math.isfinite(errors)) or errors == doubt:
+        return factor, scores["loss"]
+    change = min(max(math.sqrt(doubt / errors), 1 / _STRIDE), _STRIDE) if errors > 0 else _STRIDE
+    change = min(max(factor * change, _LOWEST), _HIGHEST) / factor
+    return factor * change, scores["loss"] + errors * (change - 1) + doubt * (1 / change - 1)
+
+
+@contextmanager
+def _graph_from(layer: nn.Module, logits: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Within a pass with no gradient, only what follows the layer gets a graph."""
+
+    def replace(module: nn.Module, args: object, output: Tensor) -> Tensor:
+        torch.set_grad_enabled(True)
+        return logits(output.detach())
+
+    with torch.no_grad(), AsWithoutGraph(), layer.register_forward_hook(replace):
+        yield
+
+
+def _has_graph(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def find_head(evaluator: Evaluator, sample: Sample, rows: Rows) -> Head | None:
+    """The last layer that ran, if it is a trained `nn.Linear` of its own and passes for logits."""
+    layers = [each for each in evaluator.called or () if next(each.parameters(False), None) is not None]
+    if (
+        not layers
+        or not isinstance(layer := layers[-1], nn.Linear)
+        or type(layer).forward is not nn.Linear.forward
+    ):
+        return None
+    modules = {*layers, *evaluator.modules()}
+    owners = Counter(id(p) for module in modules for p in module.parameters(False))
+    if "weight" not in layer._parameters or not all(
+        p.requires_grad and owners[id(p)] == 1 for p in layer.parameters()
+    ):
+        return None
+    batch = sample.first_rows(_PROBED_ROWS)
+    probes: list[tuple[Tensor, Tensor]] = []
+    for size in (0.0, 1.5, -0.5):
+        evaluator.scores([batch.in_place()], partial(_probe, layer, size, probes))
+    if len(probes) != 3 or probes[0][0].numel() / batch.examples * sample.largest > _MOST_LOGITS:
+        return None
+    scale = _cross_entropy_weight(probes)
+    if not scale:
+        return None
+    logits = probes[0][0]
+    return Head(
+        layer, scale / (batch.examples if rows.are_summed else 1), logits[..., 0].numel() == batch.examples
+    )
+
+
+def _probe(
+    layer: nn.Module, size: float, probes: list[tuple[Tensor, Tensor]], run: Callable[[], Values]
+) -> Values:
+    """Puts made-up logits in the place of the layer's, and notes them with the loss's gradient."""
+    made_up: list[Tensor] = []
+
+    def make_up(output: Tensor) -> Tensor:
+        noise = fixed_block((1, output.numel()), torch.float32, output.device).view(output.shape)
+        made_up.append((size * noise / noise.square().mean().sqrt()).to(output.dtype).requires_grad_())
+        return made_up[-1].clone()
+
+    with _graph_from(layer, make_up):
+        values = run()
+        if len(made_up) == 1 and _has_graph(values["loss"]):
+            (gradient,) = torch.autograd.grad(values["loss"], made_up, materialize_grads=True)
+            probes.append((upcast(made_up[0].detach()), upcast(gradient.detach())))
+    return values
+
+
+def _cross_entropy_weight(probes: list[tuple[Tensor, Tensor]]) -> float:
+    """The sum of the examples' weights, or 0 if the loss is no cross-entropy of these logits.
+
+    Its gradient is weight × (probability − target), so its change shows the weight, whatever the target.
+    That fails for a regression, and for logits that anything is added to.
+    """
+    logits, gradients = map(torch.stack, zip(*probes, strict=True))
+    change = gradients[1:] - gradients[0]
+    for probabilities, axes in ((logits.softmax(-1), (0, -1)), (logits.sigmoid(), (0,))):
+        expected = probabilities[1:] - probabilities[0]
+        weights = (change * expected).sum(axes, keepdim=True) / expected.square().sum(
+            axes, keepdim=True
+        ).clamp_min(1e-12)
+        if (change - weights * expected).norm() < _MISMATCH * change.norm() and weights.sum() > 0:
+            return float(weights.sum())
+    return 0.0

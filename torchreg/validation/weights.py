@@ -1,0 +1,184 @@
+"""All that training changes in a model: its running average, and copies of it."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from .._core.kernels.device import on_the_host
+from .._core.model.wrappers import plain_name
+from .._core.tensors import eagerly, outside_autograd, upcast
+
+_SMALL_BUFFER, _SAMPLE = 1 << 20, 256  # entries
+
+
+class Snapshot(NamedTuple):
+    weights: dict[str, Tensor]  # on the CPU
+    extra: dict[str, object]  # by module, what its `get_extra_state` gave
+
+
+class TrainedWeights:
+    """It follows a tensor from just before any optimizer first steps it, so frozen ones cost nothing."""
+
+    _listening: ClassVar["WeakSet[TrainedWeights]"] = WeakSet()
+    _hook: ClassVar[RemovableHandle | None] = None
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, called: Iterable[nn.Module]) -> None:
+        """`called` are the modules that the loss runs, which may lie outside of the model."""
+        self._model, self._optimizer = model, optimizer
+        self._outside = [module for module in called if module not in set(model.modules())]
+        self.average: dict[str, Tensor] = {}
+        self.kept: Snapshot | None = None
+        self.dropped: str | None = None  # why the kept weights last had to go
+        self.optimizers: WeakSet[Optimizer] = WeakSet([optimizer])  # all that step a part of it
+        self._trained: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # their counts of weights
+        self._samples: dict[str, Tensor] = {}  # of the other tensors, to notice if they change after all
+        self._followed: list[tuple[Mapping[str, Tensor], str]] = []  # where each of `average` lies
+
+    def listen(self) -> None:
+        cls = TrainedWeights
+        cls._listening.add(self)
+        cls._hook = cls._hook or register_optimizer_step_pre_hook(eagerly(cls._before_any_step))
+
+    def remove(self) -> None:
+        cls = TrainedWeights
+        cls._listening.discard(self)
+        if cls._hook is not None and not cls._listening:
+            cls._hook = cls._hook.remove()  # type: ignore[func-returns-value]
+
+    @classmethod
+    def _before_any_step(cls, optimizer: Optimizer, *arguments: object) -> None:
+        trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        for each in [each for each in cls._listening if each._trained.get(optimizer) != len(trained)]:
+            each._trained[optimizer] = len(trained)
+            if not set(trained).isdisjoint(each.tensors().values()):
+                each.optimizers.add(optimizer)
+                with outside_autograd():
+                    each.follow()
+
+    def _modules(self) -> list[tuple[str, nn.Module]]:
+        outside = [(f"#module {index}", module) for index, module in enumerate(self._outside)]
+        return [(plain_name(path), module) for path, module in (*self._model.named_modules(), *outside)]
+
+    def _places(self) -> dict[str, tuple[Mapping[str, Tensor], str]]:
+        """A buffer may be replaced in each step, so it is looked up. A tied weight has its first name."""
+        places: dict[int, tuple[str, Any, str]] = {}
+        for path, module in self._modules():
+            for holder in (module._parameters, module._buffers):
+                for key, tensor in holder.items():
+                    if tensor is not None and key not in module._non_persistent_buffers_set:
+                        places.setdefault(id(tensor), (f"{path}.{key}".lstrip("."), holder, key))
+        for index, p in enumerate(p for group in self._optimizer.param_groups for p in group["params"]):
+            places.setdefault(id(p), (f"#{index}", {"": p}, ""))
+        return {name: (holder, key) for name, holder, key in places.values()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: holder[key] for name, (holder, key) in self._places().items()}
+
+    def follow(self) -> None:
+        """Adds what is about to train, or has changed."""
+        places = self._places()
+        tensors = {name: holder[key] for name, (holder, key) in places.items()}
+        for name, mean in list(self.average.items()):
+            if name not in tensors or (
+                isinstance(tensors[name], nn.Parameter) and tensors[name].shape != mean.shape
+            ):
+                self.drop(f"{name!r} was replaced")
+                self.average, self._samples = {}, {}
+                break
+            is_alike = tensors[name].shape == mean.shape
+            self.average[name] = mean.to(tensors[name].device) if is_alike else _own(tensors[name])
+        stepped = {p for each in self.optimizers for group in each.param_groups for p in group["params"]}
+        others = {name: tensor for name, tensor in tensors.items() if name not in self.average}
+        for (name, tensor), sample in zip(
+            others.items(), on_the_host(map(_sample, others.values())), strict=True
+        ):
+            has_moved = not self._samples.setdefault(name, sample).equal(sample)
+            if has_moved:
+                self.drop(f"{name!r} changed with no optimizer's step")
+            is_statistic = not isinstance(tensor, nn.Parameter) and tensor.numel() <= _SMALL_BUFFER
+            if has_moved or is_statistic or (tensor.requires_grad and tensor in stepped):
+                self.average[name] = _own(tensor)
+                if self.kept is not None:
+                    self.kept.weights[name] = tensor.detach().to("cpu", copy=True)
+        self._followed = [places[name] for name in self.average]
+
+    def drop(self, reason: str) -> None:
+        if self.kept is not None:
+            self.kept, self.dropped = None, reason
+
+    def move_average(self, share: float) -> None:
+        if len(self._followed) != len(self.average) or any(
+            key not in holder for holder, key in self._followed
+        ):
+            self.follow()
+        _move(self.average.values(), [holder[key] for holder, key in self._followed], share)
+
+    def draw_average_to_kept(self, share: float) -> None:
+        if self.kept is not None:
+            _move(self.average.values(), [self.kept.weights[name] for name in self.average], share)
+
+    def keep(self) -> None:
+        """The weights that the model has now."""
+        copies = on_the_host(holder[key].detach() for holder, key in self._followed)
+        extra = {
+            path: copy.deepcopy(module.get_extra_state())
+            for path, module in self._modules()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
+        self.kept = Snapshot(dict(zip(self.average, copies, strict=True)), extra)
+
+    @contextmanager
+    def using(self, snapshot: Snapshot) -> Iterator[None]:
+        """The model has these weights for a while."""
+        tensors, modules = self.tensors(), dict(self._modules())
+        with ExitStack() as undo:
+            for name, weight in snapshot.weights.items():
+                undo.callback(setattr, tensors[name], "data", tensors[name].data)
+                tensors[name].data = weight.to(tensors[name])
+            for path, state in snapshot.extra.items():
+                undo.callback(modules[path].set_extra_state, copy.deepcopy(modules[path].get_extra_state()))
+                modules[path].set_extra_state(copy.deepcopy(state))
+            yield
+
+    def load(self, snapshot: Snapshot) -> None:
+        tensors, modules = self.tensors(), dict(self._modules())
+        for name, weight in snapshot.weights.items():
+            if tensors[name].shape == weight.shape:
+                tensors[name].copy_(weight)
+            else:  # a buffer that has grown since
+                tensors[name].data = weight.to(tensors[name], copy=True)
+        for path, state in snapshot.extra.items():
+            modules[path].set_extra_state(copy.deepcopy(state))
+
+    def resume(self, average: Mapping[str, Tensor], kept: Snapshot | None) -> None:
+        self.average, self.kept = {name: mean.clone() for name, mean in average.items()}, kept
+        self._samples, self._followed, self.dropped = {}, [], None
+        self._trained.clear()
+
+
+def _own(tensor: Tensor) -> Tensor:
+    return upcast(tensor.detach()).clone()
+
+
+def _move(means: Iterable[Tensor], towards: list[Tensor], share: float) -> None:
+    for mean, toward in zip(means, towards, strict=True):
+        if mean.shape != toward.shape:  # a buffer that grows
+            continue
+        if mean.is_floating_point() or mean.is_complex():
+            mean.lerp_(toward.to(mean, non_blocking=True), share)
+        else:
+            mean.copy_(toward, non_blocking=True)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return torch.zeros(())
+    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLE | 1].real.float().nan_to_num()
