@@ -12,11 +12,14 @@ from .models import MODELS
 from .outputs import outputs_table
 from .steps import SETUPS, step_table
 from .timing import extra_bytes, ratios
-from .whole_run import large_run_table, mlp_run_table
+from .whole_run import large_run_table, memory_table, mlp_run_table
+from .fine_tune import fine_tune_table
 
 _OTHERS = {
     "regularize": mlp_run_table,
     "large_runs": large_run_table,
+    "fine_tune": fine_tune_table,
+    "memory": memory_table,
     "outputs": outputs_table,
     "certified": cost_table,
 }

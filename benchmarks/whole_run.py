@@ -1,4 +1,4 @@
-"""What `regularize` and `Curves` add to a run of 2,000 steps."""
+"""What `regularize` adds to a run of 2,000 steps."""
 
 import statistics
 import warnings
@@ -14,8 +14,7 @@ from .steps import SETUPS, loss_of
 from .timing import ROUNDS, seconds
 
 _STEPS, _TURN = 2000, 20
-_LOGGED_EVERY = 200
-_VALIDATION_BATCHES = 16
+_VALIDATION, _BATCH = 1000, 32
 
 Batch = tuple[Tensor, Tensor]
 
@@ -52,44 +51,49 @@ def _mlp_runs(device: torch.device, distinct: int, keep_best: bool) -> tuple[flo
     return ours / plain - 1, "on" if handle.strength else "off"
 
 
-def _counts(device: torch.device) -> tuple[int, float]:
-    """The probes and the checks of a model with over a million weights that overfits."""
-    model = nn.Sequential(nn.Linear(64, 14_000), nn.ReLU(), nn.Linear(14_000, 10)).to(device)
-    optimizer, calls = torch.optim.Adam(model.parameters(), 1e-3, fused=True), Counter[bool]()
+def _learnable(count: int, device: torch.device) -> list[Batch]:
+    teacher = torch.randn(64, 10, generator=torch.Generator().manual_seed(0)).to(device)
+    x = torch.randn(count, 64, device=device)
+    y = torch.multinomial((x @ teacher / 2).softmax(1), 1)[:, 0]
+    return list(zip(x.split(_BATCH), y.split(_BATCH), strict=True))
+
+
+def _counts(device: torch.device, examples: int) -> tuple[int, float]:
+    """A large classifier's probes, and the batches that it runs with no gradient, from attaching to the end."""
+    model = SETUPS["mlp_step"].model().to(device)
+    model.ballast = nn.Parameter(torch.zeros(1_000_000, device=device), requires_grad=False)
+    optimizer, rows = torch.optim.Adam(model.parameters(), 1e-3), Counter[bool]()
 
     def counted(model: nn.Module, batch: Batch) -> Tensor:
-        calls[torch.is_grad_enabled()] += 1
+        rows[torch.is_grad_enabled()] += len(batch[0])
         return _loss(model, batch)
 
-    validation = _noise(_VALIDATION_BATCHES, 32, device)
-    handle = torchreg.regularize(model, optimizer, validation, counted, keep_best=True)
-    calls.clear()
-    _train(model, optimizer, _noise(20, 32, device), range(_STEPS))
-    before = calls[False]
+    handle = torchreg.regularize(model, optimizer, _learnable(_VALIDATION, device), counted, keep_best=True)
+    _train(model, optimizer, _learnable(examples, device), range(_STEPS))
     handle.load_best()
-    return calls[True], calls[False] / (calls[False] - before)
+    return round(rows[True] / _BATCH), rows[False] / _BATCH
 
 
-def _in_parts(name: str, device: torch.device, probes: int, checks: float) -> str:
-    """Such a run takes hours on a CPU, so its parts are timed apart and added up."""
+def _shares(name: str, device: torch.device) -> tuple[float, float, float]:
+    """A probe, a checked batch and the hook, in steps. A whole run takes hours on a CPU."""
     model, inputs = SETUPS[name].model().to(device), torch.randn(SETUPS[name].batch, device=device)
-    optimizer, batches = torch.optim.Adam(model.parameters(), 1e-4), [inputs] * _VALIDATION_BATCHES
-    handles = []
-
-    def step() -> None:
-        optimizer.zero_grad()
-        loss_of(model, inputs).backward()
-        optimizer.step()
+    with torch.no_grad():
+        outputs = model(inputs[:2])
+    batch = inputs, torch.randint(outputs.shape[1], (len(inputs), *outputs.shape[2:]), device=device)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    step = partial(_train, model, optimizer, [batch], range(1))
 
     def updates(count: int) -> float:
         return sum(seconds(optimizer.step, device) for _ in range(count)) / count
 
     step()
     unit, plain = statistics.median(seconds(step, device) for _ in range(ROUNDS)), updates(8)
-    attach = partial(torchreg.regularize, model, optimizer, batches, loss_of, keep_best=True)
-    start = seconds(lambda: handles.append(attach()), device)
+    curves = torchreg.Curves(model, _loss, train=[batch], validation=[batch] * 4)
+    validation = curves._splits["validation"]
+    checked = statistics.median(seconds(validation.check, device) for _ in range(3)) / 4
+    handle = torchreg.regularize(model, optimizer, [batch], _loss, keep_best=True)
     step()
-    state = (handle := handles[0]).state_dict()
+    state = handle.state_dict()
     state["step"] = 1000  # no check is due soon
     state["controller"]["overfit_at"] = 0
     for term in state["controller"]["terms"].values():
@@ -103,12 +107,7 @@ def _in_parts(name: str, device: torch.device, probes: int, checks: float) -> st
         return updates(count) - plain
 
     hook, probe = from_state(_STEPS, 8), statistics.median(from_state(0, 1) for _ in range(3))
-    check = seconds(handle.load_best, device)
-    curves = torchreg.Curves(model, loss_of, train=batches, validation=batches)
-    point = seconds(partial(curves.log, 0), device)
-    shares = [part / (_STEPS * unit) for part in (start, probes * probe, checks * check, _STEPS * hook)]
-    cells = [f"{share:.1%}" for share in (*shares, sum(shares), point / (_LOGGED_EVERY * unit))]
-    return f"| {name.removesuffix('_step')} | {' | '.join(cells)} |"
+    return probe / unit, checked / unit, hook / unit
 
 
 def mlp_run_table(device: torch.device) -> None:
@@ -121,10 +120,38 @@ def mlp_run_table(device: torch.device) -> None:
 
 
 def large_run_table(device: torch.device) -> None:
-    warnings.filterwarnings("ignore", ".*has flattened")
-    probes, checks = _counts(device)
-    print(f"\n{_STEPS:,} steps of Adam have {probes} probes and {checks:.0f} checks.\n")
-    headings = ["Model", "Start", "Probes", "Checks", "Penalty and average", "All", "Curves"]
-    print(f"| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|")
+    counts = {"overfits": _counts(device, 640), "keeps improving": _counts(device, _STEPS * _BATCH)}
+    headings = ["Model", "Run", "Probes", "Checks", "Penalty and average", "All"]
+    print(f"\n| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|")
     for name in ("resnet18_step", "transformer_step"):
-        print(_in_parts(name, device, probes, checks), flush=True)
+        probe, checked, hook = _shares(name, device)
+        for run, (probes, batches) in counts.items():
+            shares = [probes * probe / _STEPS, batches * checked / _STEPS, hook]
+            cells = [f"{probes}, {shares[0]:.1%}", f"{batches:.0f} batches, {shares[1]:.1%}", f"{hook:.1%}"]
+            print(f"| {name.removesuffix('_step')} | {run} | {' | '.join(cells)} | {sum(shares):.1%} |", flush=True)
+
+
+class _Generated(torch.utils.data.Dataset[Batch]):
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Batch:
+        return torch.randn(4096), torch.tensor(index % 10)
+
+
+def memory_table(device: torch.device) -> None:
+    def run(count: int) -> None:
+        model = nn.Sequential(nn.Linear(4096, 256), nn.ReLU(), nn.Linear(256, 10)).to(device)
+        loader = torch.utils.data.DataLoader(_Generated(count), _BATCH)
+
+        def loss(model: nn.Module, batch: Batch) -> Tensor:
+            return _loss(model, (batch[0].to(device), batch[1].to(device)))
+
+        torchreg.regularize(model, torch.optim.Adam(model.parameters()), loader, loss, keep_best=True).load_best()
+
+    print("\n| Validation examples | Their MB | Peak MB, from attaching to load_best |\n" + "|---" * 3 + "|")
+    for count in (_VALIDATION, 10 * _VALIDATION):
+        print(f"| {count:,} | {count * 4096 * 4 / 1e6:.0f} | {extra_bytes(partial(run, count), device) / 1e6:.0f} |")
