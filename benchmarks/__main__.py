@@ -8,12 +8,12 @@ import torch
 from .accelerator import LARGE, large_table
 from .cases import CASES, Bench, Case
 from .certified import cost_table
+from .fine_tune import fine_tune_table
 from .models import MODELS
 from .outputs import outputs_table
 from .steps import SETUPS, step_table
 from .timing import extra_bytes, ratios
 from .whole_run import large_run_table, memory_table, mlp_run_table
-from .fine_tune import fine_tune_table
 
 _OTHERS = {
     "regularize": mlp_run_table,

@@ -43,7 +43,9 @@ class _FineTune(LightningModule):
 
 
 def _fit(parts: list[Examples], callbacks: list[Callback], device: torch.device) -> float:
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
     trainer = Trainer(accelerator=device.type, devices=1, max_epochs=_EPOCHS, callbacks=callbacks, **quiet)  # type: ignore[arg-type]
     loaders = [DataLoader(TensorDataset(*part), _BATCH) for part in parts[:2]]
     return seconds(partial(trainer.fit, _FineTune(), *loaders), device)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 import torchreg
 
-from .steps import SETUPS, loss_of
-from .timing import ROUNDS, seconds
+from .steps import SETUPS
+from .timing import ROUNDS, extra_bytes, seconds
 
 _STEPS, _TURN = 2000, 20
 _VALIDATION, _BATCH = 1000, 32
@@ -59,7 +59,7 @@ def _learnable(count: int, device: torch.device) -> list[Batch]:
 
 
 def _counts(device: torch.device, examples: int) -> tuple[int, float]:
-    """A large classifier's probes, and the batches that it runs with no gradient, from attaching to the end."""
+    """A large classifier's probes, and its batches with no gradient, from attaching to the end."""
     model = SETUPS["mlp_step"].model().to(device)
     model.ballast = nn.Parameter(torch.zeros(1_000_000, device=device), requires_grad=False)
     optimizer, rows = torch.optim.Adam(model.parameters(), 1e-3), Counter[bool]()
@@ -128,7 +128,10 @@ def large_run_table(device: torch.device) -> None:
         for run, (probes, batches) in counts.items():
             shares = [probes * probe / _STEPS, batches * checked / _STEPS, hook]
             cells = [f"{probes}, {shares[0]:.1%}", f"{batches:.0f} batches, {shares[1]:.1%}", f"{hook:.1%}"]
-            print(f"| {name.removesuffix('_step')} | {run} | {' | '.join(cells)} | {sum(shares):.1%} |", flush=True)
+            print(
+                f"| {name.removesuffix('_step')} | {run} | {' | '.join(cells)} | {sum(shares):.1%} |",
+                flush=True,
+            )
 
 
 class _Generated(torch.utils.data.Dataset[Batch]):
@@ -150,8 +153,11 @@ def memory_table(device: torch.device) -> None:
         def loss(model: nn.Module, batch: Batch) -> Tensor:
             return _loss(model, (batch[0].to(device), batch[1].to(device)))
 
-        torchreg.regularize(model, torch.optim.Adam(model.parameters()), loader, loss, keep_best=True).load_best()
+        torchreg.regularize(
+            model, torch.optim.Adam(model.parameters()), loader, loss, keep_best=True
+        ).load_best()
 
     print("\n| Validation examples | Their MB | Peak MB, from attaching to load_best |\n" + "|---" * 3 + "|")
     for count in (_VALIDATION, 10 * _VALIDATION):
-        print(f"| {count:,} | {count * 4096 * 4 / 1e6:.0f} | {extra_bytes(partial(run, count), device) / 1e6:.0f} |")
+        peak = extra_bytes(partial(run, count), device)
+        print(f"| {count:,} | {count * 4096 * 4 / 1e6:.0f} | {peak / 1e6:.0f} |")
