@@ -2,7 +2,6 @@
 
 import glob
 import math
-import re
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
@@ -27,7 +26,6 @@ from ..validation.scheduled import Validation
 
 _TRAINED = 1.4  # of the largest singular value that random entries of the same size would have
 _SMALLEST_SIDE = 8
-_ADAPTER = re.compile(r"(lora|ia3|hada|lokr|oft|boft|vera|vblora|fourierft|hra|road)_")
 
 
 class TrainerHints(NamedTuple):
@@ -58,9 +56,7 @@ class Choice(NamedTuple):
 def trained_slots(model: nn.Module, optimizer: Optimizer, hints: TrainerHints) -> list[Slot]:
     stepped = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
     every = Selector(norms=True).slots(Catalogue(model), exemptions=True)
-    slots = [
-        slot for slot in every if not slot.kind or (slot.is_disguised_vector and _ADAPTER.search(slot.name))
-    ]
+    slots = [slot for slot in every if not slot.kind or (slot.is_an_adapter and slot.kind != "biases")]
     if chosen := {slot.name for slot in slots if not stepped.isdisjoint(slot.parameters.values())}:
         return [slot for slot in slots if slot.name in chosen or (hints.thaws and not slot.trainable)]
     raise NoWeights(
@@ -80,12 +76,11 @@ def choose(slots: list[Slot], optimizer: Optimizer, validation: Validation, hint
     )
     *body, last = weights
     # An adapter's start is the pretrained model, whatever its factors are.
+    adapters = {slot.name for slot in slots if slot.is_an_adapter}
     anchored = [
         n
         for n in weights
-        if _ADAPTER.search(n)
-        or _is_a_scale(weights[n])
-        or (is_pretrained and (n in body or is_trained[last]))
+        if n in adapters or _is_a_scale(weights[n]) or (is_pretrained and (n in body or is_trained[last]))
     ]
     fresh = [name for name in weights if name not in anchored]
     is_sgd = isinstance(updater(optimizer), torch.optim.SGD)

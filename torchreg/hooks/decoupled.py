@@ -149,8 +149,15 @@ class Cautious(Decoupled):
             for strength, gradient in self._others.get(weight, ()):
                 add_scaled_(move, gradient, strength * rate)
             back = local(self._stepped.get(weight, before)).sub_(local(weight))  # minus the optimizer's step
+            if is_half(weight) and weight.grad is not None:
+                back = back.where(back != 0, self._meant_step_back(weight))
             agrees = back.mul_(local(move)).le_(0)
             for _, (exact,) in self.residuals.updating(
                 [Site(f"#{self.plan.name_of[id(weight)]}", None, weight)]
             ):
                 local(exact).addcmul_(local(move), agrees)
+
+    def _meant_step_back(self, weight: Tensor) -> Tensor:
+        """A step that rounds away still has a direction. Momentum has `maximize` in it already."""
+        push, group = self._push(weight), self.optimizer.param_groups[self.plan.group_of[id(weight)]]
+        return upcast(local(-push if push is weight.grad and group.get("maximize") else push))

@@ -3,37 +3,41 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from .._core.checks import check_choice
+from .._core.model.outputs import Output, Recorder
 from .._core.model.selection import Patterns, as_patterns
 from .._core.model.wrappers import plain_name, unwrap
 from .._core.tensors import add_up, full_precision
 from .base import Penalty, check_penalty
 from .logits import OnLogits
+from .mcp import MCP
+from .shrinkage import L1, L2, ElasticNet
+
+_FREE_AT_ZERO = (L1, L2, ElasticNet, MCP)
 
 
 class Activity:
     """A penalty on layers' outputs in the last forward pass, as a term of the loss: `loss + term(mask=None)`.
 
     The term is the penalty over the number of examples or tokens, summed over the layers' calls. `mask` has
-    the outputs' leading axes, and its zeros leave positions out of both. A tuple counts by its first tensor.
+    the outputs' leading axes, or as many entries as an output that is flattened to a row for each token. Its
+    zeros leave positions out of both. A tuple counts by its first tensor.
 
     Args:
         penalty: One that takes a plain tensor, such as `L1`, `ZLoss` or `NegativeEntropy`.
         model: Its `state_dict` stays as it is.
         layers: Module names, globs on them or module types, one or several.
-        per: "example" counts the first axis, and "token" all axes but the last.
+        per: "example" counts the first axis, or the second where a layer has `batch_first=False`. "token"
+            counts all axes but the last.
 
     Raises:
         ValueError: A pattern matches no module. When called: no layer has run since the last call, the mask
             has another shape, or an output has no graph in training.
 
-    >>> from torchreg import L1
     >>> model = nn.Sequential(nn.Identity())
     >>> term = Activity(L1(0.5), model, "0")
     >>> _ = model(torch.tensor([[1.0, -3.0], [0.0, 4.0]], requires_grad=True))
@@ -48,7 +52,7 @@ class Activity:
         if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
             raise ValueError("Activity cannot tell DataParallel's replicas from repeated calls. Use DDP.")
         self.penalty, self.per = penalty, check_choice("per", per, ("example", "token"))
-        self._recorder = _Recorder()
+        self._recorder = Recorder()
         modules = {
             plain_name(name): module for name, module in unwrap(model).named_modules(remove_duplicate=False)
         }
@@ -70,36 +74,52 @@ class Activity:
 
     def __call__(self, mask: Tensor | None = None) -> Tensor:
         terms = []
-        for name, output in self._outputs():
-            if mask is not None and not (
-                0 < mask.ndim < output.ndim and mask.shape == output.shape[: mask.ndim]
-            ):
+        for output in self._outputs():
+            output = output.by_token(mask)
+            shape = output.tensor.shape
+            if mask is not None and not (0 < mask.ndim < len(shape) and mask.shape == shape[: mask.ndim]):
                 raise ValueError(
-                    f"The mask has the shape {tuple(mask.shape)}, and the output of {name!r} has "
-                    f"{tuple(output.shape)}. Pass a mask with the output's leading axes."
+                    f"The mask has the shape {tuple(mask.shape)}, and the output of {output.name!r} has "
+                    f"{tuple(shape)}. Pass a mask with the output's leading axes."
                 )
-            terms.append(self._total(output, mask) / self._count(output, mask))
+            terms.append(self._total(output.tensor, mask) / self._count(output, mask))
         return add_up(terms)
 
-    def _outputs(self) -> list[tuple[str, Tensor]]:
+    def _outputs(self) -> list[Output]:
         return self._recorder.take()
 
     def _total(self, output: Tensor, mask: Tensor | None) -> Tensor:
+        """Picking the positions would make the host wait, so where zeros cost nothing they stand in."""
         if mask is None:
             return self.penalty(output)
-        kept = mask.to(output.device, torch.bool)
-        if isinstance(self.penalty, OnLogits):  # picking the positions first would copy the logits
+        kept = mask.to(output.device, torch.bool, non_blocking=mask.is_cpu)
+        kept_entries = kept.view(*kept.shape, *[1] * (output.ndim - kept.ndim))
+        if isinstance(self.penalty, OnLogits):
             with full_precision(output.device):
-                return self.penalty.strength * self.penalty.by_position(output)[kept].sum()
+                return (
+                    self.penalty.strength
+                    * self.penalty.by_position(output).where(kept_entries[..., 0], 0).sum()
+                )
+        if all(type(part) in _FREE_AT_ZERO for _, part in self.penalty._summands()):
+            return self.penalty(output.where(kept_entries, 0))
         return self.penalty(output[kept])
 
-    def _count(self, output: Tensor, mask: Tensor | None) -> Tensor | int:
-        if mask is None:
-            return max(output.shape[: 1 if self.per == "example" else -1].numel(), 1)
-        kept = mask.to(output.device, torch.bool)
-        if self.per == "example":
-            return kept.reshape(len(kept), -1).any(1).sum().clamp_min(1)
-        return kept.sum().clamp_min(1) * output.shape[mask.ndim : -1].numel()
+    def _count(self, output: Output, mask: Tensor | None) -> Tensor | int:
+        shape, axis = output.tensor.shape, output.example_axis
+        if self.per == "token":
+            positions = 1 if mask is None else mask.bool().sum().clamp_min(1).to(output.tensor.device)
+            return positions * max(shape[0 if mask is None else mask.ndim : -1].numel(), 1)
+        if mask is None or mask.ndim <= axis:
+            return max(output.sequences or shape[axis:][:1].numel(), 1)
+        return (
+            mask.bool()
+            .movedim(axis, 0)
+            .reshape(shape[axis], -1)
+            .any(1)
+            .sum()
+            .clamp_min(1)
+            .to(output.tensor.device)
+        )
 
     def remove(self) -> None:
         """Takes the hooks off the model."""
@@ -139,79 +159,3 @@ def _matching(modules: dict[str, nn.Module], patterns: Sequence[type | str]) -> 
             )
         chosen += matches
     return chosen
-
-
-class _Output(NamedTuple):
-    call: tuple[str, int, bool]  # the layer, its place in the pass, and whether it was training
-    tensor: Tensor
-    version: int | None
-    copy: Tensor | None
-
-
-def _is_in_backward() -> bool:
-    """Where gradient checkpointing runs a layer again."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
-
-
-class _Recorder:
-    """A pass ends when a module that was called from outside is called from outside again."""
-
-    def __init__(self) -> None:
-        self.outputs: list[_Output] = []
-        self._running: list[str] = []
-        self._entered: list[str] = []
-        self._intact: set[tuple[str, int, bool]] = set()  # calls whose output no later layer has overwritten
-
-    def enter(self, name: str, module: nn.Module, args: object) -> None:
-        if _is_in_backward():
-            return
-        if not name or name in self._running:  # Ctrl-C skips `leave`
-            self._running = []
-        if not self._running:
-            if not name or name in self._entered or "" in self._entered:
-                self.outputs, self._entered = [], []
-            self._entered = [*self._entered, name]
-        self._running = [*self._running, name]
-
-    def leave(self, name: str, module: nn.Module, args: object, output: object) -> None:
-        if not _is_in_backward():
-            self._running = self._running[:-1]
-
-    def record(self, name: str, module: nn.Module, args: object, output: Any) -> None:
-        if _is_in_backward():
-            return
-        if not isinstance(output, Tensor):
-            output = next((part for part in tree_leaves(output) if isinstance(part, Tensor)), None)
-        if output is None or not output.is_floating_point():
-            raise TypeError(f"{name!r} returns no float tensor. Give Activity another layer.")
-        call = name, len(self.outputs), module.training
-        version = None if torch.compiler.is_compiling() or output.is_inference() else output._version
-        is_safe = version is not None and call in self._intact
-        self.outputs = [*self.outputs, _Output(call, output, version, None if is_safe else output.clone())]
-
-    def take(self) -> list[tuple[str, Tensor]]:
-        outputs, self.outputs, self._entered = self.outputs, [], []
-        if not outputs:
-            raise ValueError(
-                "None of Activity's layers has run since it was made or last called. Call the model first, "
-                "and the term once for each forward pass."
-            )
-        return [(output.call[0], self._as_it_was(output)) for output in outputs]
-
-    def _as_it_was(self, output: _Output) -> Tensor:
-        (name, _, is_training), tensor = output.call, output.copy
-        if output.version is not None and output.tensor._version == output.version:
-            self._intact.add(output.call)
-            tensor = output.tensor
-        if tensor is None:
-            self._intact.discard(output.call)
-            raise ValueError(f"A layer has begun to overwrite the output of {name!r}. Give it inplace=False.")
-        if is_training and torch.is_grad_enabled() and not tensor.requires_grad:
-            raise ValueError(
-                f"The output of {name!r} has no graph, so the penalty could not train it. Unfreeze the "
-                "layer, run it outside torch.no_grad(), and checkpoint with use_reentrant=False."
-            )
-        return tensor
-
-    def __reduce__(self) -> tuple[type["_Recorder"], tuple[()]]:
-        return _Recorder, ()

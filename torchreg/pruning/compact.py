@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .._core.model.running import runnable
 from .._core.model.shared_copy import shared_weight_copy
 from .._core.model.wrappers import module_at
+from .._core.tensors import in_float64
 from .examples import Example, agree, check_inputs
 from .graph import CONSTANT, INPUT_INDEPENDENT, LIVE, ZERO, Flags, Graph, Ids, Port, Reasons
 from .layers import Mixing
@@ -113,10 +114,12 @@ def _narrowed(model: nn.Module, graph: Graph, labels: Ids, goes: Flags) -> nn.Mo
     for path, states, values in graph.readings:
         layer = module_at(model, path)
         if (folded := goes[labels[graph.ports[Port(path, "in")]]] & (states == CONSTANT)).any():
-            constants = values.double().where(torch.tensor(folded, device=values.device), 0)
-            if (shift := Mixing(layer).matrix().double().sum(2) @ constants.nan_to_num()).any():
-                bias = shift if layer.bias is None else shift + layer.bias
-                layer.bias = nn.Parameter(bias.to(layer.weight.dtype), layer.weight.requires_grad)
+            constants = in_float64(values.where(torch.tensor(folded, device=values.device), 0))
+            if (shift := in_float64(Mixing(layer).matrix()).sum(2) @ constants.nan_to_num()).any():
+                bias = shift if layer.bias is None else shift + layer.bias.to(shift.device)
+                layer.bias = nn.Parameter(
+                    bias.to(layer.weight.dtype).to(values.device), layer.weight.requires_grad
+                )
     narrow(model, without(graph, labels, goes))
     return model
 

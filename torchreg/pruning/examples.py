@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._core.checks import check_shape
+from .._core.libraries import is_decoder_cache
 from .._core.model.running import example_input, own_randomness, run_example
 from .._core.model.shared_copy import shared_weight_copy
 from .._core.tensors import exact_arithmetic
@@ -38,7 +39,9 @@ class Example(NamedTuple):
         like = example_input(model, input_shape or ())
         if input_shape is not None:
             run_example(shared_weight_copy(model), input_shape)
-            noise = torch.randn(_EXAMPLES, *input_shape, generator=torch.Generator().manual_seed(seed))
+            noise = torch.randn(
+                _EXAMPLES, *input_shape, generator=torch.Generator().manual_seed(seed), device="cpu"
+            )
             return cls((noise.to(like),), {})
         example = (
             cls((), dict(inputs))
@@ -82,14 +85,23 @@ class Example(NamedTuple):
                 yield tree_map_only(Tensor, partial(_doubled, axis), base)
         for first_axis, extra in product((1, 2), (1, 2)):
             yield tree_map_only(Tensor, partial(_grown, first_axis, extra), noisy)
+        # Attention over one token, or over copies of it, hides the scale of its scores.
+        longer = tree_map_only(Tensor, lambda t: _doubled(1, _doubled(1, _doubled(1, t))), self)
+        yield tree_map_only(Tensor, partial(_noise, generator), longer)
+        yield tree_map_only(Tensor, lambda t: t if t.is_floating_point() else _two_values(t), longer)
+
+
+def _two_values(like: Tensor) -> Tensor:
+    """A token id of 1 cannot be told from a mask, and these are valid as either."""
+    return (torch.arange(like.numel()) % 3 < 2).view(like.shape).to(like)
 
 
 def _noise(generator: torch.Generator, like: Tensor) -> Tensor:
     if like.is_floating_point():
-        return like + torch.randn(like.shape, generator=generator).to(like)
+        return like + torch.randn(like.shape, generator=generator, device="cpu").to(like)
     if like.dtype == torch.bool or not like.numel() or like.max() == 1:  # a mask
         return like
-    return torch.randint(max(int(like.max()) + 1, 2), like.shape, generator=generator).to(like)
+    return torch.randint(max(int(like.max()) + 1, 2), like.shape, generator=generator, device="cpu").to(like)
 
 
 def _doubled(axis: int, tensor: Tensor) -> Tensor:
@@ -107,7 +119,7 @@ def tensors_in(output: object, depth: int = 6) -> Iterator[Tensor]:
     """Also inside objects such as a Distribution, but not a decoder's cache, which narrows with its heads."""
     if isinstance(output, Tensor | int | float):
         yield torch.as_tensor(output)
-    elif depth and not (isinstance(output, nn.Module | type | str) or "Cache" in type(output).__name__):
+    elif depth and not (isinstance(output, nn.Module | type | str) or is_decoder_cache(output)):
         parts = output if isinstance(output, Mapping | Sequence) else getattr(output, "__dict__", {})
         for key, part in parts.items() if isinstance(parts, Mapping) else enumerate(parts):
             yield from () if key == "past_key_values" else tensors_in(part, depth - 1)

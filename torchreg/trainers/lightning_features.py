@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import Tensor
 
 from .._core.hook import Hook
+from .._core.libraries import is_instance
 from .._core.model.wrappers import parameters_by_name
 from ..auto.default_penalties import TrainerHints
 from ..hooks.regularizer import Regularizer
@@ -22,9 +23,14 @@ _AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")
 
 
 def _callbacks(trainer: Trainer, *kinds: str) -> list[Any]:
-    """By the names of their classes, since pytorch_lightning has its own."""
+    """pytorch_lightning has classes of its own."""
+    paths = [
+        f"{package}.callbacks.{kind}"
+        for package in ("lightning.pytorch", "pytorch_lightning")
+        for kind in kinds
+    ]
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    return [each for each in callbacks if any(cls.__name__ in kinds for cls in type(each).__mro__)]
+    return [each for each in callbacks if is_instance(each, *paths)]
 
 
 def savers(trainer: Trainer) -> list[Any]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from .._core.batches import examples_in
+from .._core.model.outputs import Output
 from .._core.model.selection import Patterns
 from .._core.tensors import add_up
 from ..penalties.activity import Activity
@@ -59,17 +60,20 @@ class OutputTerm(ExitStack):
 
     def _backward(self, original: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
         if self.is_acting:
-            term = add_up([self._share(name, output) for name, output in self._activity._outputs()])
+            term = add_up([self._share(output) for output in self._activity._outputs()])
             self.value = self.value + term.detach()
             loss = loss + term * self._accelerator.gradient_accumulation_steps  # which it divides by
         return original(loss, **kwargs)
 
-    def _share(self, name: str, output: Tensor) -> Tensor:
+    def _share(self, recorded: Output) -> Tensor:
         (examples, tokens), positions = self._totals, self._ids if self._mask is None else self._mask
+        name, output = recorded.by_token(positions)[:2]
         has_tokens = positions is not None and output.ndim > 2
-        if has_tokens and output.shape[:2] != positions.shape:  # type: ignore[union-attr]
+        if positions is not None and (
+            output.shape[:2] != positions.shape if has_tokens else len(output) != len(positions)
+        ):
             raise ValueError(
-                f"The batch's mask has the shape {tuple(positions.shape)}, and the output of {name!r} has "  # type: ignore[union-attr]
+                f"The batch's mask has the shape {tuple(positions.shape)}, and the output of {name!r} has "
                 f"{tuple(output.shape)}. Name a layer with one row for each token."
             )
         count = tokens * output.shape[2:-1].numel() if has_tokens else examples * output.shape[1:-1].numel()

@@ -11,6 +11,7 @@ from ..tensors import gather, upcast
 
 # The others rewrite the frozen weight so that it makes up for an update that is not 0 at first.
 _FROM_THE_FROZEN_WEIGHT = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+# PEFT declares these as texts and as the names of its own classes. Any other is refused.
 _REWRITING = re.compile(r"pissa(_niter_\d+)?|olora|corda|astra|loftq|lora_ga")
 _VARIANTS = re.compile(r"(Dora|MiCA|Velora)\w+Variant")
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..libraries import is_instance
+
 TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED_CONVOLUTIONS)
 _INPUT_FIRST = (*TRANSPOSED_CONVOLUTIONS, nn.Embedding, nn.EmbeddingBag)
@@ -42,12 +44,11 @@ class Layout(NamedTuple):
 DENSE = Layout()
 
 
-def is_named_conv1d(kind: type) -> bool:
-    """Also where a parametrization or sharding has put a subclass in its place."""
-    return any(cls.__name__ == "Conv1D" for cls in kind.__mro__) and not issubclass(kind, CONVOLUTIONS)
+def is_transposed_linear(layer: nn.Module | None) -> bool:
+    """GPT-2's dense layer is stored transposed."""
+    return is_instance(layer, "transformers.pytorch_utils.Conv1D")
 
 
 def layout_of(layer: nn.Module | None) -> Layout:
-    # GPT-2's dense layer in Hugging Face's transformers is called Conv1D, and is stored transposed.
-    inputs_first = isinstance(layer, _INPUT_FIRST) or is_named_conv1d(type(layer))
+    inputs_first = isinstance(layer, _INPUT_FIRST) or is_transposed_linear(layer)
     return Layout(inputs_first, layer.groups if isinstance(layer, CONVOLUTIONS) else 1)

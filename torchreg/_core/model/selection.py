@@ -88,8 +88,7 @@ class Selector:
     def slots(self, catalogue: Catalogue, exemptions: bool = False) -> list[Slot]:
         """The chosen slots, frozen ones too, with tied weights once. `exemptions` are the authors'."""
         excluded = {index for p in self.exclude for index, _ in catalogue.matching("exclude", p)}
-        everything = [index for index, (slot, *_) in enumerate(catalogue.places) if self._admits(slot)]
-        included = everything if self.include is None else self._included(catalogue)
+        included = self._included(catalogue)
         stacked = {index for p in self.stacked for index, _ in catalogue.matching("stacked", p)}
         firsts = {index: catalogue.places[index][0] for index in included if index not in excluded}
         chosen = [replace(slot, stacked=True) if i in stacked else slot for i, slot in firsts.items()]
@@ -101,8 +100,10 @@ class Selector:
         return chosen
 
     def _included(self, catalogue: Catalogue) -> list[int]:
+        if self.include is None:
+            return [index for index, (slot, *_) in enumerate(catalogue.places) if self._admits(slot)]
         included: set[int] = set()
-        for pattern in self.include or ():
+        for pattern in self.include:
             matches = catalogue.matching("include", pattern)
             admitted = [index for index, _ in matches if self._admits(catalogue.places[index][0])]
             # A pattern that matches nothing else names such a vector on purpose.

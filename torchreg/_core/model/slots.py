@@ -14,12 +14,16 @@ from .sites import Site
 from .wrappers import refuse_sharding, unwrap
 
 _NORM_LAYERS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-_NORM_NAME = re.compile(r"Norm(\d[dD])?$")
-_WEIGHT_NAME = re.compile(r"(?i)weight|kernel|coef|theta|proj|lora_|^[a-z]?[uvw]\d*$|^w_|^\d+$")
+# Nothing else tells a user's one-row weight from a scale or a class token of the same shape.
+_WEIGHT_NAME = re.compile(r"(?i)(.*_)?(weights?|kernel|coefs?|theta|proj)(_.*|\d*)|[a-z]?[uvw]\d*|w_.*|\d+")
 
 
 def is_normalisation(layer: nn.Module) -> bool:
-    return isinstance(layer, _NORM_LAYERS) or _NORM_NAME.search(type(layer).__name__) is not None
+    """One of PyTorch's or transformers', or a layer of vectors that has the ε of its denominator."""
+    if isinstance(layer, _NORM_LAYERS) or "variance_epsilon" in vars(layer):
+        return True
+    own = [p for p in layer._parameters.values() if p is not None]
+    return "eps" in vars(layer) and not layer._modules and all(sum(n > 1 for n in p.shape) < 2 for p in own)
 
 
 @dataclass(slots=True)
@@ -63,8 +67,15 @@ class Slot:
             or isinstance(layer, nn.Bilinear)
         ):
             return False
-        return tensor.ndim > 2 or not _WEIGHT_NAME.search(
-            self.name if "lora_" in self.name else self.attribute
+        return tensor.ndim > 2 or not (self.is_an_adapter or _WEIGHT_NAME.fullmatch(self.attribute))
+
+    @property
+    def is_an_adapter(self) -> bool:
+        """Each layer of PEFT declares which of its members are the adapter's."""
+        path = self.name.split(".")
+        return any(
+            member in getattr(type(owner), "adapter_layer_names", ())
+            for owner, member in zip(self.owners, path, strict=False)
         )
 
     @property

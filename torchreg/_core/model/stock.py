@@ -83,7 +83,7 @@ def _paddings(stock: Convolution) -> Iterator[Convolution]:
 
 
 def _agrees(layer: Any, shape: tuple[int, ...], linear: Callable[..., Tensor]) -> bool:
-    x: Tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(layer.weight)
+    x: Tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(layer.weight)
     try:
         with torch.no_grad(), full_precision(x.device):
             found, expected = layer.forward(x.clone()) - layer.forward(0 * x), linear(x)

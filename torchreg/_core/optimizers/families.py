@@ -14,7 +14,8 @@ from .step_sizes import rule_owner
 from .wrappers import Stack, updater
 
 _TRANSPARENT_PACKAGES = ("torch", "lightning", "lightning_fabric", "pytorch_lightning", "accelerate")
-_TRANSPARENT_NAMES = re.compile(r"Lookahead|ScheduleFreeWrapper|SAM$")
+# These have many copies and no common type. A name only spares a warning.
+_TRANSPARENT_NAMES = re.compile(r"Lookahead|ScheduleFreeWrapper|[A-Za-z]*SAM")
 
 
 def _package(cls: type) -> str:
@@ -22,7 +23,10 @@ def _package(cls: type) -> str:
 
 
 def _estimates_its_rate(optimizer: Optimizer) -> bool:
-    """Prodigy and D-Adaptation keep lr at 1, and find the step themselves as `d`."""
+    """Prodigy and D-Adaptation keep lr at 1, and find the step themselves as `d`.
+
+    Their copies share no type, and other optimizers have a `d` that is no step.
+    """
     return any(re.fullmatch(r"Prodigy|DAdapt\w+", cls.__name__) for cls in type(optimizer).__mro__)
 
 
@@ -47,7 +51,8 @@ def warn_of_assumptions(stack: Stack, assumption: str | None) -> None:
     for wrapper in stack.wrappers:
         kinds = [cls for cls in type(wrapper).__mro__ if cls not in (Optimizer, object)]
         if not any(
-            _package(cls) in _TRANSPARENT_PACKAGES or _TRANSPARENT_NAMES.search(cls.__name__) for cls in kinds
+            _package(cls) in _TRANSPARENT_PACKAGES or _TRANSPARENT_NAMES.fullmatch(cls.__name__)
+            for cls in kinds
         ):
             name, core = type(wrapper).__name__, type(stack.core).__name__
             warnings.warn(

@@ -14,6 +14,7 @@ from .rules import Group
 
 
 def is_schedule_free(optimizer: Optimizer) -> bool:
+    """Its copies share no type, and the reference version, which has other state, differs only in name."""
     names = [cls.__name__ for cls in type(optimizer).__mro__]
     is_named = any("ScheduleFree" in name for name in names) and not any(
         "Reference" in name for name in names

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch.optim import Optimizer
 
+from ..libraries import is_instance
 from ..model.wrappers import refuse_deepspeed
 
 
@@ -66,7 +67,7 @@ def _weights(optimizer: object) -> set[int]:
 
 
 def _is_zero(optimizer: object) -> bool:
-    return any(cls.__name__ == "ZeroRedundancyOptimizer" for cls in type(optimizer).__mro__)
+    return is_instance(optimizer, "torch.distributed.optim.zero_redundancy_optimizer.ZeroRedundancyOptimizer")
 
 
 def updater(optimizer: Optimizer) -> Optimizer:
