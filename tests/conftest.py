@@ -1,4 +1,5 @@
 import gc
+import importlib
 import logging
 import os
 from functools import partial
@@ -7,6 +8,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
+
+if os.environ.get("TORCHREG_SIMULATED_DEVICE"):  # tests/device/test_simulated.py sets it for a new process
+    importlib.import_module("tests.device.simulated")
 
 settings.register_profile(
     "seeded",

@@ -20,8 +20,10 @@ class Quartic(torchreg.WeightPenalty):
 
 
 class Spread(torchreg.Penalty):
+    dtype = torch.float64
+
     def omega(self, model):
-        return torch.cat([weight.tensor.double().flatten() for weight in self.select(model)]).var()
+        return torch.cat([weight.tensor.to(self.dtype).flatten() for weight in self.select(model)]).var()
 
 
 PENALTIES = {

@@ -10,6 +10,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .model.wrappers import Resolved
+from .tensors import has_float64, in_float64
 
 
 def is_distributed() -> bool:
@@ -21,7 +22,7 @@ def summed(
 ) -> list[float]:
     if group is None:
         return numbers
-    total = torch.tensor(numbers, dtype=torch.float64, device=device)
+    total = torch.tensor(numbers, dtype=torch.float64, device=device if has_float64(device) else "cpu")
     distributed.all_reduce(total, group=group)
     return total.tolist()
 
@@ -68,7 +69,7 @@ class Replicas:
         if not (buffers and self.group):
             yield
             return
-        own = torch.cat([buffer.flatten().double() for buffer in buffers])
+        own = torch.cat([in_float64(buffer.flatten()) for buffer in buffers])
         first = own.clone()
         distributed.broadcast(first, group=self.group, group_src=0)
         try:

@@ -29,6 +29,22 @@ def upcast(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _HALF else tensor
 
 
+def has_float64(device: torch.device) -> bool:
+    """Apple's devices have none."""
+    try:
+        return (
+            device.type in ("cpu", "cuda") or torch.empty(0, dtype=torch.float64, device=device) is not None
+        )
+    except TypeError:
+        return False
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """On the CPU, if its device has none. A complex one stays complex."""
+    there = tensor if has_float64(tensor.device) else tensor.cpu()
+    return there.to(torch.promote_types(tensor.dtype, torch.float64))
+
+
 def squared(tensor: Tensor) -> Tensor:
     return (tensor * tensor.conj()).real if tensor.is_complex() else tensor.square()
 

@@ -130,6 +130,11 @@ class Auto(Controller):
             return step + 1 < self._next_look(step + 1)
         return bool(step % self._mode.period)
 
+    def _has_news(self, step: int) -> bool:
+        return self._probe is not None or (
+            self._progress.overfit_at is None and step == self._next_look(step)
+        )
+
     def _before_step(self, mode: Mode, scaling: Scaling) -> Phase | None:
         self._probe, progress = None, self._progress
         if mode.step < progress.next_probe or not (weights := self._mode.plan.penalised):

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from .._core.kernels.batching import CPU_PIECE, spans
+from .._core.kernels.device import on_the_host
 from .._core.optimizers.dispatch import Scaling
 from .._core.optimizers.families import decay_rate
+from .._core.replicas import summed
 from .._core.tensors import Scalar, full_precision, gather, upcast
 from ..hooks.modes import Mode
 from .overfitting import Sample
@@ -52,25 +54,29 @@ class Probe:
         if self._mode.name == "decoupled":
             self._before = {p: _sample(p).clone() for weights in self._moved for p in weights}
 
-    def _update_squares(self) -> dict[Tensor, float]:
+    def _update_norms(self) -> Tensor:
+        changes = [_sample(weight) - before for weight, before in self._before.items()]
+        norms = [norm.to(self._loss.device) for norm in torch._foreach_norm(changes)] if changes else []
+        return torch.stack(norms) if norms else self._loss.new_zeros(0)
+
+    def _update_squares(self, norms: list[float]) -> dict[Tensor, float]:
         """‖update‖²/lr² of each weight."""
-        if not self._before:
-            return {}
-        changes = torch._foreach_sub(list(map(_sample, self._before)), list(self._before.values()))
-        norms = torch.stack([norm.to(self._loss.device) for norm in torch._foreach_norm(changes)]).tolist()
         rates = [float(decay_rate(self._mode.optimizer, self._groups[p])) or math.inf for p in self._before]
         triples = zip(self._before, norms, rates, strict=True)
         return {p: _stride(p) * (norm / rate) ** 2 for p, norm, rate in triples}
 
     def finish(self, *counts: float) -> tuple[Sample, list[Reading], list[float]]:
         """The counts come back as their sums over the ranks, each of which gets the same figures."""
-        scales = torch.tensor([*map(float, self._scales), 1.0, 1.0], dtype=torch.float64)
-        grams = torch.stack([parts.cpu().double().sum(0) for parts in self._grams]) / scales / scales[:, None]
-        squares = self._update_squares()
+        scale = torch.as_tensor(self._scales[1], device=getattr(self._scales[1], "device", "cpu"))
+        norms, value, scale, *parts = on_the_host([self._update_norms(), self._loss, scale, *self._grams])
+        scales = torch.tensor([self._scales[0], scale.item(), 1.0, 1.0], dtype=torch.float64, device="cpu")
+        grams = torch.stack([each.double().sum(0) for each in parts]) / scales / scales[:, None]
+        squares = self._update_squares(norms.tolist())
         updates = [sum(squares.get(p, 0.0) for p in weights) for weights in self._moved]
-        figures = torch.cat([grams.flatten(), grams.new_tensor([*updates, self._loss.item(), *counts])])
-        figures, ranks = self._mean_over_ranks(figures)
-        grams, rest = figures[: grams.numel()].view_as(grams), figures[grams.numel() :].tolist()
+        figures = [*grams.flatten().tolist(), *updates, value.item(), *counts]
+        *figures, ranks = summed([*figures, 1], self._mode.replicas.group_or_world(), self._loss.device)
+        figures = [figure / ranks for figure in figures]
+        grams, rest = grams.new_tensor(figures[: grams.numel()]).view_as(grams), figures[grams.numel() :]
         updates, (loss, *means) = rest[: len(updates)], rest[len(updates) :]
         total = grams.sum(0).tolist()
         self.is_training_finite = math.isfinite(total[_TRAINING][_TRAINING])
@@ -92,16 +98,6 @@ class Probe:
             math.sqrt(gram[_OMEGA][_OMEGA]),
             math.sqrt(update if self._mode.name == "decoupled" else gram[_TRAINING][_TRAINING]),
         )
-
-    def _mean_over_ranks(self, figures: Tensor) -> tuple[Tensor, int]:
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return figures, 1
-        total, ranks = (
-            figures.to(self._loss.device),
-            torch.distributed.get_world_size(self._mode.replicas.group),
-        )
-        torch.distributed.all_reduce(total, group=self._mode.replicas.group)
-        return total.cpu() / ranks, ranks
 
 
 def _inner_products(columns: Iterable[Iterable[Tensor | None]], weights: list[Tensor]) -> Iterator[Tensor]:

@@ -37,7 +37,6 @@ class Context:
     omega: Callable[[], float]
     sparsity: Callable[[], float]
     _reach: Reach | None = field(default=None, repr=False, compare=False)
-    _scaling: Scaling = field(default=Scaling(), repr=False, compare=False)
 
 
 class Controller(ABC):
@@ -97,6 +96,10 @@ class Controller(ABC):
     def _is_idle(self, step: int) -> bool:
         """Whether this step needs nothing of the hook: no penalty, and no look at the run."""
         return False
+
+    def _has_news(self, step: int) -> bool:
+        """Whether `update` is needed after this step. Asking if a GradScaler took it makes the host wait."""
+        return True
 
     def _before_step(self, mode: Mode, scaling: Scaling) -> Phase | None:
         """The data's gradients are ready. It may return what to run just before the optimizer's update."""

@@ -117,7 +117,7 @@ class Regularizer(Hook):
         self._added_to: tuple[int, int] | None = None
         self._adopt(Plan(penalty, self.model, self.optimizer, compile))
         penalty._check(self.model)
-        self._ask(self.controller.start, Scaling())
+        self._ask(self.controller.start)
         self.replicas.forget()  # a controller may have measured Ω, and DDP may yet wrap the model
         self.plan.set_strengths(self.strengths())
         if idle := [part.kind for part in self.plan.parts if compile and not part.term.compiles]:
@@ -129,7 +129,7 @@ class Regularizer(Hook):
             self.dispatcher.add(self._masks, [])
         _attached.add(self)
 
-    def _ask(self, question: Callable[[Context], float], scaling: Scaling) -> None:
+    def _ask(self, question: Callable[[Context], float]) -> None:
         context = Context(
             step=self.step,
             strength=self.penalty.strength,
@@ -137,7 +137,6 @@ class Regularizer(Hook):
             omega=self.mode.omega,
             sparsity=lambda: self.plan.sparsity(),
             _reach=Reach(self.controller, self.mode, self._masks),
-            _scaling=scaling,
         )
         self._factor = check_number("The controller's factor", question(context))
 
@@ -200,8 +199,9 @@ class Regularizer(Hook):
         if self._phases.add_gradient is not None:
             self._added_to = self._gradient_version()
         self._collapse.after_step()
-        if self.schedule is self.controller and scaling.taken and self.penalty.strength:
-            self._ask(self.controller.update, scaling)
+        is_asked = self.schedule is self.controller and self.controller._has_news(self.mode.step + 1)
+        if is_asked and scaling.taken and self.penalty.strength:
+            self._ask(self.controller.update)
 
     def _gradient_version(self) -> tuple[int, int] | None:
         gradient = self.plan.parameters[0].grad

@@ -10,7 +10,7 @@ from .._core.checks import check_shape
 from .._core.linalg.bounds import convolution_norm, matrix_norm
 from .._core.linalg.chains import certain_chain
 from .._core.linalg.convolution import Convolution
-from .._core.model.running import runnable
+from .._core.model.running import provable, runnable
 from .._core.model.shared_copy import shared_weight_copy
 from .._core.tensors import exact_arithmetic
 from .capture import EXPORTING, Captured, capture
@@ -66,7 +66,7 @@ def lipschitz_bound(model: nn.Module, input_shape: Sequence[int]) -> float:
     >>> round(lipschitz_bound(nn.Sequential(layer, nn.ReLU()), (1, 8, 8)), 4)
     8.2909
     """
-    module = runnable(model, "lipschitz_bound")
+    module = provable(runnable(model, "lipschitz_bound"))
     with certainly(module, check_shape(input_shape)) as (captured, norms, margin):
         bound = log_lipschitz(captured, module, norms).exp().item() * margin
         refuse_if_steeper(module, captured.example, bound)
@@ -117,6 +117,6 @@ def refuse_if_steeper(model: nn.Module, example: Tensor, bound: float) -> None:
 
 
 def _try_a_batch(module: nn.Module, input_shape: tuple[int, ...], like: Tensor) -> None:
-    pair = torch.randn(2, *input_shape, generator=torch.Generator().manual_seed(0)).to(like)
+    pair = torch.randn(2, *input_shape, generator=torch.Generator().manual_seed(0), device="cpu").to(like)
     with suppress(RuntimeError):  # a model that takes single examples only
         refuse_if_batches_differ(module, pair, exact_outputs(module, pair))

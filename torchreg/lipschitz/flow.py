@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.linalg.convolution import Convolution
+from .._core.tensors import in_float64
 
 LOG_ZERO = -1e6  # finite, so that no gradient becomes NaN; its exp is still exactly 0
 
@@ -32,8 +33,8 @@ class PairNorms(Norms, Protocol):
 
 def log_of(gain: float | Tensor) -> Tensor:
     if not isinstance(gain, Tensor):
-        return torch.tensor(LOG_ZERO if gain == 0 else math.log(gain), dtype=torch.float64)
-    gain = gain.double().reshape(())
+        return torch.tensor(LOG_ZERO if gain == 0 else math.log(gain), dtype=torch.float64, device="cpu")
+    gain = in_float64(gain).reshape(())
     return gain.where(gain != 0, 1).log().where(gain != 0, LOG_ZERO)
 
 

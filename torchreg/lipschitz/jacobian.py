@@ -26,7 +26,7 @@ def checked(model: nn.Module, inputs: Tensor, purpose: str, training: bool = Fal
             f"{purpose} differentiates by the inputs. Pass a non-empty batch as one float tensor."
         )
     for layer in () if training else module.modules():
-        if "Batch" in type(layer).__name__ and getattr(layer, "running_mean", 0) is None:
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
             raise ValueError(
                 f"{purpose} needs independent examples, but a BatchNorm without running statistics mixes the "
                 "batch. Use track_running_stats=True or another normalisation."

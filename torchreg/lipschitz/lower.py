@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from .._core.linalg.operators import fixed_block
 from .._core.linalg.singular import singular_values
-from .._core.tensors import exact_arithmetic, upcast
+from .._core.tensors import exact_arithmetic, in_float64, upcast
 from .jacobian import checked, jacobian_rows, outputs_at
 
 _BATCH = 32
@@ -25,9 +25,9 @@ def secant(stand_in: nn.Module, first: Tensor, second: Tensor) -> float:
     with exact_arithmetic(first.device):
         ends = [tree_leaves(stand_in(x.clone())) for x in (first, second)]
     pairs = [(a, b) for a, b in zip(*ends, strict=True) if isinstance(a, Tensor) and a.is_floating_point()]
-    rise = math.hypot(*((a.double() - b.double()).norm().item() for a, b in pairs))
-    rounding = math.hypot(*(torch.finfo(a.dtype).eps * a.double().norm().item() for a, _ in pairs))
-    return max(rise - rounding, 0) / ((first.double() - second.double()).norm().item() or math.inf)
+    rise = math.hypot(*((in_float64(a) - in_float64(b)).norm().item() for a, b in pairs))
+    rounding = math.hypot(*(torch.finfo(a.dtype).eps * in_float64(a).norm().item() for a, _ in pairs))
+    return max(rise - rounding, 0) / ((in_float64(first) - in_float64(second)).norm().item() or math.inf)
 
 
 def lipschitz_lower_bound(model: nn.Module, inputs: Tensor) -> float:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_inputs
-from .._core.model.running import runnable
+from .._core.model.running import provable, runnable
 from .._core.model.shared_copy import shared_weight_copy
 from .._core.tensors import is_half
 from .bound import certainly, refuse_if_steeper
@@ -39,18 +39,19 @@ def certified_radius(model: nn.Module, inputs: Tensor) -> Tensor:
     tensor([1.4142])
     """
     check_inputs("certified_radius", inputs)
-    module = runnable(model, "certified_radius")
+    module = provable(as_it_runs := runnable(model, "certified_radius"))
     with certainly(module, tuple(inputs.shape[1:])) as (captured, norms, margin):
         if any(isinstance(v := node.meta.get("val"), Tensor) and is_half(v) for node in captured.graph.nodes):
             raise ValueError(
                 "In half precision, rounding alone can change a class. Certify and run model.float()."
             )
-        slopes = margin * class_slopes(captured, module, norms).to(inputs.device, torch.float64)
-        logits = shared_weight_copy(module)(inputs.clone())
+        slopes = margin * class_slopes(captured, module, norms).to(captured.example.device, torch.float64)
+        logits = shared_weight_copy(as_it_runs)(inputs.clone())  # its rounding is that of its own device
         if not isinstance(logits, Tensor) or len(logits) != len(inputs):
             raise ValueError(
                 "A certificate needs a model that returns one tensor of shape (examples, classes)."
             )
+        device, inputs, logits = inputs.device, inputs.to(slopes.device), logits.to(slopes.device)
         is_single = logits.shape[1] == 1
         differences = shared_weight_copy(module) if is_single else _Differences(shared_weight_copy(module))
         refuse_if_steeper(differences, captured.example, slopes[0].norm().item())
@@ -68,7 +69,7 @@ def certified_radius(model: nn.Module, inputs: Tensor) -> Tensor:
         1, keepdim=True
     )
     radii = ((leads - rounding).clamp_min(0) / slopes[classes[:, 0]]).amin(1).nan_to_num(0.0, math.inf)
-    return radii.to(torch.promote_types(logits.dtype, torch.float32))
+    return radii.to(torch.promote_types(logits.dtype, torch.float32)).to(device)
 
 
 class _Differences(nn.Sequential):

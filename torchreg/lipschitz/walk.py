@@ -34,7 +34,7 @@ def log_lipschitz(
 ) -> Tensor:
     """ln L, differentiable in the `trained` parameters."""
     flow = _Walk(captured, model, norms, {id(tensor) for tensor in trained}).flow()
-    return torch.tensor(LOG_ZERO, dtype=torch.float64) if flow is None else flow.settle()
+    return log_of(0.0) if flow is None else flow.settle()
 
 
 def class_slopes(
@@ -46,7 +46,7 @@ def class_slopes(
     classes = output_of(captured.graph).meta["val"].shape[-1]
     if scores is not None and isinstance(last := walk.values[scores], Flow) and (matrices := last.matrices()):
         gains, lengths = norms.pairs(matrices)
-        return sum(map(log_of, gains), last.log).exp() * lengths
+        return sum(map(log_of, gains), last.log).exp().to(lengths.dtype).to(lengths.device) * lengths
     log = torch.tensor(LOG_ZERO) if flow is None else flow.settle()
     eye = torch.eye(classes, dtype=log.dtype, device=log.device)
     return log.exp() * (math.sqrt(2) * (1 - eye) if classes > 1 else eye)

@@ -77,7 +77,7 @@ class ChannelLasso(Penalty):
     def _norms(self, model: Model) -> ChannelNorms:
         module = runnable(model, "ChannelLasso")
         cache, parameters = self._traces.of(module), parameters_by_name(module)
-        trainable = [p.requires_grad for p in parameters.values()]
+        trainable = [(p.requires_grad, p.device) for p in parameters.values()]
         signature = self.input_shape, self.count, self.multiple, trainable
         if cache.get("signature") != signature or not cache["fingerprint"].matches(module):
             slots = self._slots(module, Catalogue(module))

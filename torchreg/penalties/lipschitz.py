@@ -78,7 +78,7 @@ class Lipschitz(Penalty):
             log = log_lipschitz(captured, module, _Layers(norms), selected)
         if self.training and torch.is_grad_enabled() and not (under_transform() or is_capturing(like)):
             self._warn_if_stuck(self._traces.of(module), log)
-        return (log - math.log(self.target)).relu().to(like.device, upcast(like.new_empty(0)).dtype)
+        return (log - math.log(self.target)).relu().to(upcast(like.new_empty(0)).dtype).to(like.device)
 
     def _warn_if_stuck(self, cache: dict[str, Any], log: Tensor) -> None:
         steps = cache["steps"] = cache.get("steps", 0) + self.every

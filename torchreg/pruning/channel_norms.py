@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.linalg.groups import sums_by_group
-from .._core.tensors import upcast
+from .._core.tensors import in_float64, upcast
 from .._core.terms.term import Groups, StepOf, Tally
 from .chunk_prox import ChunkProx
 from .groups import ChannelGroups
@@ -27,14 +27,16 @@ class Pricing(NamedTuple):
     def of(cls, groups: ChannelGroups, count: str, multiple: int) -> "Pricing":
         sizes, costs, tally = groups.sizes, torch.ones_like(groups.sizes), Tally.even(groups.number, 1)
         if count == "macs":
-            costs = torch.from_numpy(groups.macs.by_group()).to(sizes)
+            costs = torch.from_numpy(groups.macs.by_group()).to(sizes.dtype).to(sizes.device)
             sizes = costs * (sizes.sum() / costs.sum())  # so that a strength means about the same either way
             tally = tally._replace(
                 of=lambda flags: groups.macs.saved(flags.cpu().numpy()),
                 total=groups.macs.total,
                 least=costs.min().item(),
             )
-        may_go = _arranged(groups, multiple, torch.arange(groups.number).to(sizes)).isfinite()
+        may_go = _arranged(
+            groups, multiple, in_float64(torch.arange(groups.number, device=sizes.device))
+        ).isfinite()
         return cls(sizes, tally._replace(most=tally.of(may_go)), costs, multiple)
 
 
@@ -43,6 +45,7 @@ def _arranged(groups: ChannelGroups, multiple: int, places: Tensor) -> Tensor:
     places = places.clone()
     for number, (own, each, width, is_whole) in enumerate(groups.layers):
         size = multiple // math.gcd(multiple, each)
+        own = own.to(places.device)
         own = own[places[own].argsort(stable=True)]
         first = next((count for count in range(1, size + 1) if (width - count * each) % multiple == 0), size)
         bundles = (torch.arange(len(own), device=own.device) + size - first) // size
@@ -69,7 +72,8 @@ class ChannelNorms:
 
     def _totals(self, by_row: Mapping[str, Tensor]) -> Tensor:
         groups = torch.cat([self._groups.members[name] for name in by_row])
-        return sums_by_group(torch.cat(list(by_row.values())), groups, self._groups.number + 1)[:-1]
+        values = torch.cat(list(by_row.values()))  # the model may have moved since it was traced
+        return sums_by_group(values, groups.to(values.device), self._groups.number + 1)[:-1]
 
     def _power_sums(self, power: int) -> Tensor:
         """Σ|w|^power for each group."""
@@ -94,9 +98,9 @@ class ChannelNorms:
 
     def groups(self) -> Groups:
         arranged = partial(_arranged, self._groups, self._pricing.multiple)
-        return Groups(
-            self._power_sums(1) / self._groups.sizes, self._pricing.tally, self._masks, self._slopes, arranged
-        )
+        sums = self._power_sums(1)
+        magnitudes = sums / self._groups.sizes.to(sums.device)
+        return Groups(magnitudes, self._pricing.tally, self._masks, self._slopes, arranged)
 
     def _masks(self, flags: Tensor) -> list[tuple[Tensor, Tensor]]:
         padded, masks = torch.nn.functional.pad(flags, (0, 1), value=False), []

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._core.model.shared_copy import shared_weight_copy
 from .._core.model.wrappers import module_at, parameters_by_name
+from .._core.tensors import has_float64
 from .chunks import Chunk, chunks_of
 from .examples import Example
 from .graph import Graph, Ids, Reasons
@@ -68,7 +69,8 @@ def channel_groups(model: nn.Module, example: Example, selected: Iterable[Tensor
     sizes = np.zeros(count + 1, np.int64)
     for name, groups in members.items():
         np.add.at(sizes, groups, rows[name].shape[1:].numel())
-    on_device = partial(torch.tensor, device=next(iter(parameters.values()), torch.empty(0)).device)
+    device = next(iter(parameters.values()), torch.empty(0)).device
+    on_device = partial(torch.tensor, device=device)
     outputs = {tuple(numbers[labels[ids]]) for port, ids in graph.ports.items() if port.side == "out"}
     layers = []
     for output in map(np.array, sorted(outputs)):
@@ -81,7 +83,7 @@ def channel_groups(model: nn.Module, example: Example, selected: Iterable[Tensor
         {name: on_device(groups) for name, groups in members.items()},
         axes,
         chunks_of(members, sizes[:count], rows),
-        on_device(sizes[:count], dtype=torch.float64),
+        on_device(sizes[:count], dtype=torch.float64 if has_float64(device) else torch.float32),
         layers,
         Macs(work, count),
         _obstacles(graph, labels, reasons),

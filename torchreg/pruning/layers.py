@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from .._core.model.layouts import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, is_named_conv1d
+from .._core.model.layouts import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, is_transposed_linear
 from .graph import CONSTANT, LIVE, Channels, Port, Reading
 from .operations import Call
 
@@ -56,7 +56,7 @@ class Mixing(LayerRule):
 
     @property
     def inputs_first(self) -> bool:
-        return isinstance(self.layer, TRANSPOSED_CONVOLUTIONS) or is_named_conv1d(type(self.layer))
+        return isinstance(self.layer, TRANSPOSED_CONVOLUTIONS) or is_transposed_linear(self.layer)
 
     def sides(self) -> dict[str, Side]:
         return {
@@ -168,7 +168,7 @@ def rule_for(layer: nn.Module) -> LayerRule | None:
     if isinstance(layer, CONVOLUTIONS) and layer.groups > 1:
         is_depthwise = layer.groups == layer.in_channels == layer.out_channels and not layer.transposed
         return Depthwise(layer) if is_depthwise else None
-    if isinstance(layer, (nn.Linear, *CONVOLUTIONS)) or is_named_conv1d(type(layer)):
+    if isinstance(layer, (nn.Linear, *CONVOLUTIONS)) or is_transposed_linear(layer):
         return Mixing(layer)
     if isinstance(layer, _NormBase | nn.GroupNorm):
         return Normalisation(layer)

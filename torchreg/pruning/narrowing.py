@@ -11,8 +11,10 @@ from .._core.model.wrappers import module_at
 from .graph import Flags, Graph, Ids, Port
 from .layers import Mixing, rule_for
 
+# Attention keeps its sizes in plain attributes, which no library declares. These patterns only propose which
+# to change: `compact` then runs the copy, and keeps the heads if its outputs differ.
 _COUNT = re.compile(r"(?!.*(dim|size|group|per_)).*head.*|h|nh")
-_ATTENTION = re.compile(r"(?i)att(n|ention)|mha|msa")
+_ATTENTION = re.compile(r"(?i).*(att(n|ention)|mha|msa).*")
 _PROJECTION = re.compile(
     r"(?i)(w|to|fc|linear|proj)?_?(q|qkv|query|queries)(_?(proj|lin|linear|layer|w))?|c_attn"
 )
@@ -49,7 +51,7 @@ def _mixing(parent: nn.Module) -> list[Mixing]:
 
 def _is_attention(parent: nn.Module, widths: list[int]) -> bool:
     """Another module's `h` or `num_heads` counts something else."""
-    is_named = _ATTENTION.search(type(parent).__name__) or any(map(_PROJECTION.fullmatch, parent._modules))
+    is_named = _ATTENTION.fullmatch(type(parent).__name__) or any(map(_PROJECTION.fullmatch, parent._modules))
     inputs = {rule.matrix().shape[1] for rule in _mixing(parent)[:3]}
     return bool(is_named) or (len(widths) > 2 and len(set(widths[:3])) == len(inputs) == 1)
 

@@ -1,12 +1,13 @@
 """Choosing the groups whose zeros are held."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from .._core.tensors import in_float64
 from .._core.terms.term import Groups
 from ..hooks.modes import Mode
 from ..hooks.zeros import Masks
@@ -33,12 +34,15 @@ def landing(mode: Mode, masks: Masks, fraction: float) -> Iterator[None]:
 
 def hold(masks: Masks, families: list[Groups], first: Tensor, scores: Tensor, fraction: float) -> None:
     """Masks as many groups as come nearest to the fraction: those flagged `first`, and the lowest scores."""
-    order = scores.argsort(stable=True)
+    scores = in_float64(scores)  # so are the places, which count every weight
+    first, order = first.to(scores.device), scores.argsort(stable=True)
     order = order[(~first[order]).argsort(stable=True)]
     places = (
         torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device)).double()
     )
-    places = joined([groups.arranged(own) for groups, own in _split(families, places)])
+    places = joined(
+        [groups.arranged(own) for groups, own in zip(families, _parts(families, places), strict=True)]
+    )
     cuts = torch.cat([places.new_tensor([-1]), places[places.isfinite()].unique()])
 
     def surplus(index: int) -> float:
@@ -61,7 +65,11 @@ def joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.to(tensors[0].device) for tensor in tensors])
 
 
+def _parts(families: list[Groups], values: Tensor) -> Sequence[Tensor]:
+    return values.split([len(groups.magnitudes) for groups in families])
+
+
 def _split(families: list[Groups], values: Tensor) -> list[tuple[Groups, Tensor]]:
     """The inverse of `joined`."""
-    parts = values.split([len(groups.magnitudes) for groups in families])
+    parts = _parts(families, values)
     return [(groups, part.to(groups.magnitudes.device)) for groups, part in zip(families, parts, strict=True)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..tensors import Scalar
+from ..tensors import Scalar, in_float64
 
 
 def soft_threshold(tensor: Tensor, threshold: Scalar) -> Tensor:
@@ -14,10 +14,10 @@ def soft_threshold(tensor: Tensor, threshold: Scalar) -> Tensor:
 
 def excess(magnitudes: Tensor, threshold: Tensor, cost: float = 1.0) -> Tensor:
     """For each row: Σ cost·(m − cost·θ)₊, and how fast that falls as θ grows."""
-    over = (magnitudes - cost * threshold.to(magnitudes)).clamp_min_(0)
-    return torch.stack(
-        [cost * over.sum(-1, keepdim=True), cost**2 * over.sign_().sum(-1, keepdim=True)]
-    ).double()
+    over = (magnitudes - cost * threshold.to(magnitudes.dtype).to(magnitudes.device)).clamp_min_(0)
+    return in_float64(
+        torch.stack([cost * over.sum(-1, keepdim=True), cost**2 * over.sign_().sum(-1, keepdim=True)])
+    )
 
 
 def ball_threshold(parts: Sequence[Callable[[Tensor], Tensor]], bound: float) -> tuple[Tensor, Tensor]:
@@ -26,7 +26,7 @@ def ball_threshold(parts: Sequence[Callable[[Tensor], Tensor]], bound: float) ->
     The excess is convex and piecewise linear in θ, so Newton's method from 0 never overshoots and
     ends on the exact piece. Unlike sorting, it needs neither a copy of the model nor its shards in one place.
     """
-    threshold = torch.zeros((), dtype=torch.float64)
+    threshold = torch.zeros((), dtype=torch.float64, device="cpu")
     previous = None
     while True:
         measured = [part(threshold) for part in parts]

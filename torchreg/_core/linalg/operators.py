@@ -63,7 +63,7 @@ def fixed_block(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     """Orthonormal rows that are the same in every process."""
     cacheable = shape[-1] <= 8192 and not under_transform() and not torch.is_inference_mode_enabled()
     rows = (_gaussian_rows if cacheable else _gaussian_rows.__wrapped__)(shape[-2:])  # type: ignore[arg-type]
-    return rows.to(device, dtype).expand(shape)
+    return rows.to(dtype).to(device, non_blocking=True).expand(shape)
 
 
 class Matrix(Operator):
@@ -176,7 +176,7 @@ class UnboundedConvolution(Operator):
 
 @lru_cache(maxsize=64)
 def _probe_layout(taps: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch.device("cpu"):
         counts = [2 * count if count > 1 else 1 for count in taps]
         # Neighbouring ranges overlap, because symmetry pins the probes at 0 and π in place.
         reach = torch.tensor([1.5 * math.pi / count for count in counts])
@@ -184,7 +184,7 @@ def _probe_layout(taps: tuple[int, ...], dtype: torch.dtype, device: torch.devic
         curvature = torch.tensor([max(axes, 1) * max(count - 1, 1) ** 2 / 4 for count in taps])
         grid, positions = frequency_grid(counts), tap_positions(taps)
         constants = grid, grid - reach, grid + reach, positions, -positions, curvature, torch.ones(())
-        return [constant.to(device, dtype) for constant in constants]
+        return [constant.to(dtype).to(device) for constant in constants]
 
 
 def _real_product(x: Tensor, matrices: list[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.device import on_host
-from ..tensors import squared, under_transform
+from ..tensors import in_float64, squared, under_transform
 from .effort import Effort
 from .operators import Matrix, Operator, State, fixed_block
 from .ritz import advance
@@ -186,9 +186,9 @@ def _ritz_vectors(op: Operator, state: State) -> Tensor:
             new = _orthonormal(torch.cat([basis, images[-1] / scale], dim=-2))[..., -width:, :]
             basis = torch.cat([basis, new], dim=-2)
             images.append(op.gram(new, state)[1])
-    projected = (torch.cat(images, dim=-2) @ basis.mH).to(torch.promote_types(x.dtype, torch.float64))
+    projected = in_float64(torch.cat(images, dim=-2) @ basis.mH)
     vectors = torch.linalg.eigh(projected.nan_to_num(0.0, 0.0, 0.0)).eigenvectors
-    return vectors[..., -width:].flip(-1).mH.to(x.dtype) @ basis
+    return vectors[..., -width:].flip(-1).mH.to(x.dtype).to(x.device) @ basis
 
 
 def _orthonormal(rows: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..tensors import has_float64
+
 
 class Step(NamedTuple):
     sigma: Tensor
@@ -23,7 +25,7 @@ def advance(xs: list[Tensor], ys: list[Tensor]) -> Iterator[Step]:
     """A step for each block. Each of `xs` is a stack of blocks, and all blocks have one width."""
     dtype, (width, size) = xs[0].dtype, xs[0].shape[-2:]
     spans_everything = width == size
-    exact = torch.promote_types(dtype, torch.float64)
+    exact = torch.promote_types(dtype, torch.float64) if has_float64(xs[0].device) else dtype
     pairs = [torch.cat([x, y], dim=-2).to(exact) for x, y in zip(xs, ys, strict=True)]
     grams = [(pair @ pair.mH).flatten(0, -3) for pair in pairs]
     together = torch.cat(grams)
@@ -48,10 +50,10 @@ def _top_triple(gram: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     width = gram.shape[-1] // 2
     xy, yy = gram[:, :width, width:], gram[:, width:, width:]
     top = _top_eigenvector(yy)
-    stretch = (top @ yy @ top.mH).abs().sqrt().clamp_min(1e-150)
+    stretch = (top @ yy @ top.mH).abs().sqrt().clamp_min(least := _tiny(gram) ** 0.5)
     # The norm of top·x·B. Where B vanishes, rounding alone decides this product, hence the floor.
     length = torch.maximum((top @ xy @ top.mH).abs(), 1e-6 * stretch).sqrt()
-    vanishes = stretch <= 1e-150
+    vanishes = stretch <= least
     sigma, top = (stretch / length).masked_fill(vanishes, 0), top.masked_fill(vanishes, 0)
     return sigma, top / length, torch.nn.functional.pad(top / stretch, (width, 0))
 
@@ -61,22 +63,27 @@ def _next_block(gram: Tensor) -> Tensor:
     width = gram.shape[-1] // 2
     ritz_values = gram[:, :width, width:].diagonal(dim1=-2, dim2=-1).real[..., None]
     lowest, highest = ritz_values.aminmax(dim=1, keepdim=True)
-    highest = highest.clamp_min(1e-100)
+    highest = highest.clamp_min(_tiny(gram) ** (1 / 3))
     # Shifting by half the lowest Ritz value doubles the speed on a flat spectrum. The small
     # multiple of x keeps the block independent when B has a low rank or is zero.
-    shift = 1e-3 - lowest / (2 * highest)
+    floor, ridge = (1e-3, 1e-13) if gram.dtype.to_real() == torch.float64 else (3e-2, 1e-6)
+    shift = floor - lowest / (2 * highest)
     identity = torch.eye(width, dtype=gram.dtype, device=gram.device)
     shifted = torch.cat([identity * shift, identity / highest], dim=-1)
-    lower = torch.linalg.cholesky_ex((shifted @ gram @ shifted.mH).add_(identity, alpha=1e-13)).L
+    lower = torch.linalg.cholesky_ex((shifted @ gram @ shifted.mH).add_(identity, alpha=ridge)).L
     return torch.linalg.solve_triangular(lower, shifted, upper=False)
 
 
 def _top_eigenvector(gram: Tensor) -> Tensor:
     """As a row. By repeated squaring, since `eigh` waits for the accelerator."""
     for _ in range(3 if gram.shape[-1] > 1 else 0):
-        gram = gram / gram.abs().amax((1, 2), keepdim=True).clamp_min(1e-300)
+        gram = gram / gram.abs().amax((1, 2), keepdim=True).clamp_min(_tiny(gram))
         for _ in range(6):
             gram = torch.bmm(gram, gram)
     best = gram.diagonal(dim1=-2, dim2=-1).real.argmax(-1)[..., None, None]
     row = gram.take_along_dim(best, dim=-2)
-    return row / row.abs().amax(-1, keepdim=True).clamp_min(1e-300)
+    return row / row.abs().amax(-1, keepdim=True).clamp_min(_tiny(gram))
+
+
+def _tiny(like: Tensor) -> float:
+    return 1e-300 if like.dtype.to_real() == torch.float64 else 1e-36

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from ..libraries import is_decoder_cache
 from ..tensors import is_sharded
 
 _MACHINERY = frozenset(vars(nn.Module())) - {"training"}
@@ -149,7 +150,7 @@ def _checkpoints(module: nn.Module) -> bool:
 
 def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
     def without_cache(value: object) -> object:  # the second run would add to it again
-        return None if "Cache" in type(value).__name__ else value
+        return None if is_decoder_cache(value) else value
 
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)

@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from ..tensors import is_sharded
+from ..tensors import has_float64, is_sharded
+from .shared_copy import shared_weight_copy
 from .wrappers import is_fully_sharded, unwrap
 
 
@@ -27,6 +28,22 @@ def runnable(model: object, purpose: str) -> nn.Module:
     return module
 
 
+def provable(module: nn.Module) -> nn.Module:
+    """The module where float64 is: itself, or a stand-in on the CPU."""
+    if all(has_float64(each.device) for each in (*module.parameters(), *module.buffers())):
+        return module
+    stand_in, copies = shared_weight_copy(module, training=True), {}
+    for part in stand_in.modules():
+        for holder in (part._parameters, part._buffers, vars(part)):
+            for name, tensor in [pair for pair in holder.items() if isinstance(pair[1], Tensor)]:
+                if tensor not in copies:
+                    moved = tensor.detach().cpu()
+                    is_parameter = isinstance(tensor, nn.Parameter)
+                    copies[tensor] = nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
+                holder[name] = copies[tensor]
+    return stand_in
+
+
 def forked_generators(device: torch.device) -> AbstractContextManager[object]:
     """PyTorch's global generators get their states back afterwards."""
     return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
@@ -38,12 +55,23 @@ def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
     numpy = sys.modules.get("numpy")
     with forked_generators(device), ExitStack() as undo:
         torch.default_generator.manual_seed(seed)
+        if device.type not in ("cpu", "meta"):
+            _seed_device(seed, device)
         undo.callback(random.setstate, random.getstate())
         random.seed(seed)
         if numpy is not None:
             undo.callback(numpy.random.set_state, numpy.random.get_state())
             numpy.random.seed(seed % 2**32)
         yield
+
+
+def _seed_device(seed: int, device: torch.device) -> None:
+    """Only this one, since the others' states are not put back."""
+    backend = torch.get_device_module(device)
+    if generators := getattr(backend, "default_generators", None):
+        generators[device.index or 0].manual_seed(seed)
+    else:
+        (getattr(backend, "manual_seed", None) or backend.manual_seed_all)(seed)
 
 
 def example_input(model: nn.Module, shape: tuple[int, ...]) -> Tensor:

@@ -9,7 +9,7 @@ from ..linalg.groups import sums_by_group
 from ..model.layouts import Layout
 from ..model.sites import Site
 from ..step_size import StepSize
-from ..tensors import gather, upcast
+from ..tensors import gather, has_float64, upcast
 from .term import Groups, Shrink, Tally
 
 
@@ -84,10 +84,10 @@ def found_groups(shrink: Shrink, known: dict[str, Tensor | None], site: Site) ->
 def _labels(shrink: Shrink, site: Site) -> Tensor | None:
     """A group's prox multiplies all of its weights by one number, which differs from group to group."""
     noise = 1 + torch.rand(
-        site.tensor.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
-    ).to(site.tensor.device)
+        site.tensor.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0), device="cpu"
+    ).to(site.tensor.device if has_float64(site.tensor.device) else "cpu")
     shrink([Site(site.name, site.layer, shrunk := noise.clone())], StepSize(1e-2))
     ratios, order = (shrunk / noise).flatten().sort()
     labels = torch.empty_like(order).scatter_(0, order, (ratios.diff(prepend=ratios[:1]) > 1e-13).cumsum(0))
     is_scaled = bool(((ratios > 0) & (ratios < 1)).all())
-    return labels if is_scaled and 2 * (int(labels.max()) + 1) <= len(labels) else None
+    return labels.to(site.tensor.device) if is_scaled and 2 * (int(labels.max()) + 1) <= len(labels) else None
