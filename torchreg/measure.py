@@ -106,12 +106,13 @@ def _sigma(spectra: Spectra, site: Site) -> float:
 
 
 @torch.no_grad()
-def summary(model: nn.Module, input_shape: Sequence[int] | None = None) -> Summary:
+def summary(model: nn.Module, input_shape: Sequence[int] | None = None, *, conv: str = "operator") -> Summary:
     """Each weight's size, norms and sparsity. L2 is √Σw²; σ is as in `SpectralNorm`, converged.
 
     Args:
         model: It is left as it is.
         input_shape: One example's shape, to measure each convolution at its real size.
+        conv: As in `SpectralNorm`.
 
     >>> layer = nn.Linear(2, 2)
     >>> layer.weight.data = torch.tensor([[3.0, 0.0], [0.0, -4.0]])
@@ -121,7 +122,7 @@ def summary(model: nn.Module, input_shape: Sequence[int] | None = None) -> Summa
     """
     resolved = as_model(model)
     l1, l2 = L1()._term(Use(resolved)), L2()._term(Use(resolved))
-    spectra = SpectralNorm(squared=False, input_shape=input_shape)._measuring(resolved)
+    spectra = SpectralNorm(squared=False, conv=conv, input_shape=input_shape)._measuring(resolved)
     return Summary(
         [
             {

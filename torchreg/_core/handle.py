@@ -95,8 +95,9 @@ class Handle:
         """Measures "sparsity", and "<Term>/value" and "<Term>/strength" for each term, such as "L2/value".
 
         "<Term>/pull" is the norm of λ∇Ω over that of the data's gradient, or in decoupled mode the penalty's
-        step over the optimizer's. The second term of a class is "L2-2". Measuring changes nothing in the run,
-        and costs nothing until it is called. Under FSDP2, call it on every rank.
+        step over the optimizer's. "SpectralNorm/norm/<weight>" is each layer's σ. The second term of a class
+        is "L2-2". Measuring changes nothing in the run, and costs nothing until it is called. Under FSDP2,
+        call it on every rank.
         """
         return self._hook.metrics()
 

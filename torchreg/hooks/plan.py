@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from .._core.checks import StoredState
 from .._core.hook import NoWeights, StillFrozen
 from .._core.kernels.batching import spans
+from .._core.kernels.device import on_the_host
 from .._core.linalg.effort import Effort
 from .._core.model.selection import Catalogue
 from .._core.model.sites import Site, tensors_of
@@ -202,6 +203,12 @@ class Plan:
         values = {"sparsity": self.sparsity()}
         for name, strength, value in zip(self.names, strengths, self.omegas(), strict=True):
             values |= {f"{name}/value": strength * value, f"{name}/strength": strength}
+        with outside_autograd():
+            for part in self.parts:
+                if part.measuring.layer_norms and part.slots:
+                    norms = on_the_host(part.measuring.layer_norms([slot.site() for slot in part.slots]))
+                    for slot, norm in zip(part.slots, norms, strict=True):
+                        values[f"{part.name}/norm/{slot.name}"] = norm.item()
         return values
 
     def estimates_state(self) -> dict[str, Kept]:

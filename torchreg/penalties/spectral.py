@@ -100,6 +100,7 @@ class SpectralNorm(WeightPenalty):
             add_gradient=spectra.add_gradient,
             projections={"layer": spectra.project},
             norm=Norm(2 if self.squared else 1),
+            layer_norms=spectra.norms,
             precision=5e-3,
             every=self.every,
             compiles=False,

@@ -53,6 +53,9 @@ class Spectra:
     def omegas(self, sites: Sites) -> list[Tensor]:
         return self._omegas(sites, self._estimation(), self._calls())
 
+    def norms(self, sites: Sites) -> list[Tensor]:
+        return [omega.sqrt() if self._options.squared else omega for omega in self.omegas(sites)]
+
     def _omegas(self, sites: Sites, estimation: Estimation, calls: Calls) -> list[Tensor]:
         if not sites:
             return []

@@ -1,6 +1,6 @@
 """Running a term over each matrix of a stacked weight, such as a mixture's experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -18,6 +18,7 @@ def unstacking(term: Term) -> Term:
     return term._replace(
         value=lambda sites: term.value([matrix for site in sites for matrix in unstacked(_gathered(site))]),
         add_gradient=partial(_add_gradient, term.add_gradient),
+        layer_norms=term.layer_norms and partial(_largest_norms, term.layer_norms),
         prox=term.prox and term.prox._replace(shrink=partial(_shrink, term.prox.shrink)),
         projections={per: partial(_project, project) for per, project in term.projections.items()},
     )
@@ -41,6 +42,10 @@ def unstacked(site: Site) -> list[Site]:
         Site(f"{site.name}[{i}]", None, matrix, site.strength)
         for i, matrix in enumerate(_matrices(site.tensor))
     ]
+
+
+def _largest_norms(norms: Callable[[Sites], list[Tensor]], sites: Sites) -> list[Tensor]:
+    return [torch.stack(norms(unstacked(_gathered(site)))).amax() for site in sites]
 
 
 def _add_gradient(add_gradient: AddGradient, sites: Sites, targets: Sequence[Tensor], scale: Scalar) -> None:

@@ -86,6 +86,7 @@ class Term(NamedTuple):
     joint_prox: JointProx | None = None
     projections: Mapping[str, Project] = {}  # by the values of `per` for which it has one
     norm: Norm | None = None
+    layer_norms: Callable[[Sites], list[Tensor]] | None = None  # of each site, for `metrics`
     precision: float = 0.0  # relative, of an Ω that is estimated
     every: int = 1  # a hook takes the gradient afresh every so many steps
     compiles: bool = False  # whether compile=True does anything
