@@ -72,18 +72,6 @@ def test_the_choice(build, kind, mode, terms):
     assert (choice["mode"], choice["terms"]) == (mode, terms)
 
 
-@pytest.mark.parametrize("width", [100, 784, 3072])
-@pytest.mark.parametrize("kind", ["smooth", "independent", "all alike"])
-def test_pixels_are_no_features_to_select(width, kind):
-    noise = torch.randn(64, width + 4)
-    x = {"smooth": noise.unfold(1, 5, 1).sum(2), "independent": noise, "all alike": noise + 3 * noise[:, :1]}
-    model = nn.Linear(width, 1)
-    handle = torchreg.regularize(
-        model, optim.Adam(model.parameters()), [(x[kind][:, :width], VAL[1][:64])], loss
-    )
-    assert ("L2 (decoupled)" if kind == "smooth" else "L2 + FeatureLasso (gradient)") in repr(handle)
-
-
 def test_every_fourth_step_has_four_times_the_loss_term_s_gradient():
     handle = regularized(model := nn.Linear(40, 1), optimizer := optim.Adam(model.parameters(), 0.01))
     fit(model, optimizer, 300)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-import torch
 
 import torchreg
 from benchmarks.suite import methods
@@ -96,21 +95,6 @@ def test_a_false_start_on_ample_data_is_taken_back(monkeypatch):
     monkeypatch.setattr(overfitting, "overfits", lambda history, *_: history[-1].step > 150)
     assert train(task, 0, line)["last"] < 1.1 * train(task, 0)["last"]
     assert "steered since" in handles[0].report()
-
-
-@pytest.mark.parametrize(("smoothing", "ceiling"), [(5, 1), (1, 2)])
-def test_pixels_in_a_dense_layer_get_a_gentler_pull(smoothing, ceiling):
-    x, y = torch.randn(200, 79 + smoothing).unfold(1, smoothing, 1).mean(2), torch.randn(200, 1)
-    model = dense(80, 1, 16)
-    optimizer, pulls = torch.optim.Adam(model.parameters(), 1e-3), []
-    schedule = torchreg.schedules.Auto([(x[64:], y[64:])], loss, every=2)
-    handle = torchreg.attach(torchreg.L2(), model, optimizer, mode="decoupled", schedule=schedule)
-    for _ in range(600):
-        optimizer.zero_grad()
-        loss(model, (x[:64], y[:64])).backward()
-        optimizer.step()
-        pulls.append(handle.metrics().get("L2/pull", 0))
-    assert max(pulls) == pytest.approx(ceiling)
 
 
 def test_it_finds_the_features_that_matter():

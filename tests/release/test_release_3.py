@@ -23,7 +23,8 @@ def test_the_best_weights_auto_and_curves_open_whole():
     for name, part in fresh.items():
         part.load_state_dict(stored[name])
     handle, state = fresh["handle"], fresh["handle"].state_dict()
-    assert state["controller"].items() >= stored["handle"]["controller"].items() and handle.strength > 0
+    assert state["controller"].items() >= (stored["handle"]["controller"] | {"format": 4}).items()
+    assert handle.strength > 0
     torch.testing.assert_close(state["best"], stored["handle"]["best"])
     assert fresh["curves"].state_dict()["points"] == stored["curves"]["points"]
     handle.load_best()

@@ -15,7 +15,7 @@ from .model.wrappers import Resolved, parameters_by_name
 from .tensors import gather
 
 FORMAT = 2  # of a handle's state
-AUTO_FORMAT = 3
+AUTO_FORMAT = 4
 CALLBACK_FORMAT = 1
 CURVES_FORMAT = 1
 
@@ -70,7 +70,7 @@ def _masked(name: str, mask: Tensor, parameters: Mapping[str, Tensor]) -> str:
 
 
 def upgraded_auto(state: StoredState) -> StoredState:
-    """Format 1 had another rule, and format 2 no checks. Such a run goes on from its λ."""
+    """Format 1 had another rule, format 2 no checks, and format 3 no trail. Such a run goes on from its λ."""
     if state.get("format") == 1:
         check_state("Auto", state, 1, ("searches", "loss_scale", "rounds", "position"))
         terms = {
@@ -83,6 +83,12 @@ def upgraded_auto(state: StoredState) -> StoredState:
     if state.get("format") == 2:
         state = {**state, "checks": [], "batch_size": None, "format": 3}
         state |= {"is_training_at_fault": False, "is_shifted": False}
+    if state.get("format") == 3:
+        check_state("Auto", state, 3, ("terms", "overfit_at"))
+        trail = {
+            name: [[state["overfit_at"] or 0, term["strength"]]] for name, term in state["terms"].items()
+        }
+        state = {**state, "trail": trail, "format": 4}
     return state
 
 

@@ -26,6 +26,8 @@ _SPACING, _WIDEST = 16, 128  # the steps to the next probe are a sixteenth of th
 _FULL_BATCH = 32  # smaller batches tell less, so they are read more often
 _LARGEST_DECAY = 0.3  # of a weight, in one go
 _AMPLE = 10  # examples for each weight
+_EARLY_STRENGTH = 0.015  # the most for a term that does not wait, on a mean cross-entropy
+_FAINT_PULL = 0.05  # what that term begins with
 
 
 class Auto(Controller):
@@ -62,6 +64,7 @@ class Auto(Controller):
     """
 
     _sets_each_term = True
+    _early: str | None = None  # a classifier's term that does not wait for overfitting
     _collapse_advice = "The validation data asks for that, so the inputs may say nothing about its targets."
 
     def __init__(
@@ -95,7 +98,6 @@ class Auto(Controller):
             self.held_out = Validation(self._mode.replicas.given, self.validation, self.loss)
         if weights := self._mode.plan.penalised:  # a loss with no gradient fails now
             self.held_out.evaluator.gradient(self.held_out.sample.first_rows(2).in_place(), weights)
-        self._has_flat_pixels = self.held_out.has_flat_pixels()
         self.held_out.watch_training()
         self._story = Story.of(self._mode.plan.model)
         self._story.is_steered, self._leave = True, self._story.join(self._mode.plan.model)
@@ -126,9 +128,10 @@ class Auto(Controller):
     def _is_idle(self, step: int) -> bool:
         if step >= self._progress.next_probe:
             return False
-        if self._progress.overfit_at is None:
-            return step + 1 < self._next_look(step + 1)
-        return bool(step % self._mode.period)
+        is_waiting = self._progress.overfit_at is None
+        if (self._early or not is_waiting) and step % self._mode.period == 0:
+            return False
+        return not is_waiting or step + 1 < self._next_look(step + 1)
 
     def _has_news(self, step: int) -> bool:
         return self._probe is not None or (
@@ -145,6 +148,7 @@ class Auto(Controller):
             loss, gradients = self.held_out.evaluator.gradient(
                 self._batch.in_place(), weights, progress.loss_scale
             )
+            loss = loss / self._batch.examples if self.held_out.rows.are_summed else loss  # as in a check
             by_weight = dict(zip(weights, gradients, strict=True))
             scales = progress.loss_scale, scaling.gradient_scale
             self._probe = Probe(mode, loss.to(weights[0].device), by_weight, scales)
@@ -184,12 +188,16 @@ class Auto(Controller):
         if progress.overfit_at is None and self._overfits(examples):
             progress.overfit_at = sample.step
         underfits = progress.overfit_at is not None and overfitting.underfits(progress.history)
-        for search, reading in zip(progress.terms.values(), readings, strict=True):
+        lean = overfitting.lean(progress.history)
+        for (name, search), reading in zip(progress.terms.items(), readings, strict=True):
             search.observe(reading)
-            if progress.overfit_at is not None:
-                search.move(
-                    reading, overfitting.lean(progress.history), underfits, self._most(search), len(readings)
-                )
+            if name == self._early and sample.step < overfitting.EARLIEST:
+                search.strength = search.first = self._most_early(search)
+            elif name == self._early:
+                search.move(reading, lean, underfits, self._most_early(search), len(readings))
+            elif progress.overfit_at is not None:
+                search.move(reading, lean, underfits, self._most(), len(readings))
+        progress.note_strengths(sample.step + 1)
 
     def _overfits(self, examples: float) -> bool:
         history, checks, held_out = self._progress.history, self._progress.checks, self.held_out
@@ -201,19 +209,29 @@ class Auto(Controller):
             return False
         return not self._progress.is_shifted or overfitting.lasts(history, checks)
 
-    def _most(self, search: Search) -> float:
-        """Limits on λ, beside the search's own."""
-        most = math.inf
-        if self._has_flat_pixels:  # a harder pull costs them accuracy
-            most = search.at_pull(1) or math.inf
+    def _most(self) -> float:
+        """A decay that comes only every few steps must take only a small part of a weight."""
         optimizer, period = self._mode.optimizer, self._mode.period
-        if period > 1:  # a decay that comes only every few steps must take only a small part of a weight
-            rate = max(float(decay_rate(optimizer, group)) for group in optimizer.param_groups)
-            most = min(most, _LARGEST_DECAY / (2 * period * rate) if rate else math.inf)
-        return most
+        rate = (
+            max(float(decay_rate(optimizer, group)) for group in optimizer.param_groups) if period > 1 else 0
+        )
+        return _LARGEST_DECAY / (2 * period * rate) if rate else math.inf
+
+    def _most_early(self, search: Search) -> float:
+        """It grows as the model learns, since a firm pull would hold a deep net on its first plateau."""
+        held_out, first = self.held_out, self._progress.history[0].loss
+        if held_out.head is None or first <= 0:
+            return 0.0
+        examples = (held_out.batch_size or held_out.sample.largest) if held_out.rows.are_summed else 1
+        full = _EARLY_STRENGTH * held_out.head.loss_scale * examples
+        learnt = 1 - min([first, *(check.loss for check in self._progress.checks)]) / first
+        return min(max(full * math.sqrt(learnt), search.at_pull(_FAINT_PULL)), full)
 
     def _pulls(self) -> dict[str, float]:
         return {name: term.pull for name, term in self._progress.terms.items()}
+
+    def _strengths_before(self, mode: Mode, factor: float, step: int) -> list[float]:
+        return [self._progress.mean_strength(name, step) for name in mode.plan.names]
 
     def _report(self, factor: float) -> list[str]:
         return [*self._progress.report(self._story.verdict()), *self.held_out.remarks()]

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from .._core.hook import NoWeights
 from .._core.linalg.operators import fixed_block
+from .._core.model.layouts import CONVOLUTIONS
 from .._core.model.selection import Catalogue, Selector
 from .._core.model.slots import Slot
 from .._core.optimizers.families import takes_decoupled_decay
@@ -22,6 +23,7 @@ from ..penalties.base import Penalty, Sum
 from ..penalties.features import FeatureLasso
 from ..penalties.reference import L2SP
 from ..penalties.shrinkage import L2
+from ..penalties.spectral import SpectralNorm
 from ..validation.scheduled import Validation
 
 _TRAINED = 1.4  # of the largest singular value that random entries of the same size would have
@@ -48,6 +50,8 @@ class Choice(NamedTuple):
             include = list(map(glob.escape, names))
             if kind == "L2SP":
                 terms.append(L2SP(reference=self.reference, include=include))
+            elif kind == "SpectralNorm":
+                terms.append(SpectralNorm(conv="reshape", include=include))
             else:
                 terms.append({"L2": L2, "FeatureLasso": FeatureLasso}[kind](include=include))
         return Sum(terms)
@@ -90,15 +94,35 @@ def choose(slots: list[Slot], optimizer: Optimizer, validation: Validation, hint
         fresh = free if free or anchored else fresh
     first = validation.evaluator.dense_first_layer()
     inputs = [slot.name for slot in slots if slot.owners[-1] is first and slot.name in fresh]
-    terms = {"L2": fresh, "FeatureLasso": [] if validation.has_flat_pixels() else inputs, "L2SP": anchored}
+    terms = {
+        "L2": fresh,
+        "FeatureLasso": inputs,
+        "L2SP": anchored,
+    }
+    if not anchored and _classifies_from_scratch(validation):
+        layers = [slot for slot in slots if isinstance(slot.owners[-1], (nn.Linear, *CONVOLUTIONS))]
+        terms["SpectralNorm"] = [slot.name for slot in layers if slot.name in fresh and _is_plain(slot)]
     is_computed = hints.prunes or any(slot.computed for slot in slots)
     # Adam moves a useless feature's weights as fast as any, unless the penalty competes with their gradient.
-    needs_gradient = is_computed or (terms["FeatureLasso"] and not is_sgd)
+    needs_gradient = is_computed or terms.get("SpectralNorm") or (terms["FeatureLasso"] and not is_sgd)
     return Choice(
         "decoupled" if takes_decoupled_decay(optimizer) and not needs_gradient else "gradient",
         {kind: names for kind, names in terms.items() if names},
         {name: weights[name].detach() for name in anchored},
     )
+
+
+def _classifies_from_scratch(validation: Validation) -> bool:
+    """A frozen layer is a pretrained one, and on a linear model a spectral term would only be a ridge."""
+    layers = validation.evaluator.weight_layers()
+    is_fresh = all(any(p.requires_grad for p in layer.parameters()) for layer in layers)
+    return bool(len(layers) > 1 and is_fresh and validation.head and validation.head.labels_examples)
+
+
+def _is_plain(slot: Slot) -> bool:
+    """A subclass may hold a stack of matrices, and a weight that is computed may be normalised already."""
+    layer = slot.owners[-1]
+    return not slot.computed and slot.site().tensor.ndim == 2 + len(getattr(layer, "kernel_size", ()))
 
 
 def _before_batch_norm(called: Iterable[nn.Module]) -> set[nn.Module]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-_EARLIEST = 96  # steps; until then, a gap also opens where the validation data is merely different
+EARLIEST = 96  # steps; until then, a gap also opens where the validation data is merely different
 _STRETCH = 1.7  # each of the three stretches that are compared ends so many times later than it begins
 _FEWEST = 3  # probes in each
 _STALL, _RISE = 0.05, 0.03  # shares of the validation loss
@@ -46,7 +46,7 @@ def _stretches(history: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def can_tell(history: Sequence[Sample]) -> bool:
-    return min(map(len, _stretches(history))) >= _FEWEST and history[-1].step >= _EARLIEST
+    return min(map(len, _stretches(history))) >= _FEWEST and history[-1].step >= EARLIEST
 
 
 def has_widened(history: Sequence[Sample]) -> bool:
@@ -79,7 +79,7 @@ def overfits(
         return True
     lowest = min(check.loss for check in checks)
     # Noisy batches keep the gap narrow while the loss climbs, and a quick learner has memorised already.
-    is_past_its_best = step >= 2 * _EARLIEST and min(recent) - lowest > doubt * _STALL * abs(lowest)
+    is_past_its_best = step >= 2 * EARLIEST and min(recent) - lowest > doubt * _STALL * abs(lowest)
     if change > _RISE:
         return widening > _WIDENING or (
             is_past_its_best and (width > _WIDE or (is_overconfident and widening > 0))

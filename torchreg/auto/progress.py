@@ -1,8 +1,10 @@
 """What `Auto` has learnt of a run: its state, and its report."""
 
+import copy
 import math
 import warnings
 from dataclasses import asdict, dataclass, field, fields
+from itertools import pairwise
 from typing import Self
 
 from .._core.checks import State, StoredState, check_state
@@ -20,6 +22,7 @@ class Progress:
     terms: dict[str, Search] = field(default_factory=dict)
     history: list[Sample] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    trail: dict[str, list[list[float]]] = field(default_factory=dict)  # each term's [first step, λ] so far
     overfit_at: int | None = None
     is_shifted: bool = False  # whether the validation inputs differ from training's
     next_probe: int = 0
@@ -28,6 +31,18 @@ class Progress:
     failures: int = 0
     is_training_at_fault: bool = False  # for the last failure
     loss_scale: float = 1024.0  # keeps small gradients from vanishing in float16, and rounds nothing
+
+    def note_strengths(self, step: int) -> None:
+        for name, term in self.terms.items():
+            trail = self.trail.setdefault(name, [])
+            if term.in_force != (trail[-1][1] if trail else 0):
+                trail.append([step, term.in_force])
+
+    def mean_strength(self, name: str, step: int) -> float:
+        """Over the steps up to this one."""
+        changes = [change for change in self.trail.get(name, []) if change[0] < step]
+        spans = pairwise([*changes, [step, 0]])
+        return sum(strength * (end - start) for (start, strength), (end, _) in spans) / max(step, 1)
 
     def fail(self, sample: Sample, is_training_finite: bool) -> None:
         """Counts a probe that was not finite."""
@@ -52,8 +67,10 @@ class Progress:
     def report(self, verdict: str) -> list[str]:
         if self.failures and (self.failures >= _PATIENCE or not self.history):
             return [self._failure()]
-        waiting = " The penalty waits for clearer signs, and never started." * (self.overfit_at is None)
-        lines = [verdict + waiting]
+        if self.overfit_at is None:
+            subject = "The rest of the" if any(term.first for term in self.terms.values()) else "The"
+            verdict += f" {subject} penalty waits for clearer signs, and never started."
+        lines = [verdict]
         if self.is_shifted:
             lines.append(
                 "The validation inputs differ from training's, so the penalty needed clearer overfitting."
@@ -70,6 +87,7 @@ class Progress:
         check_state("Auto", state, AUTO_FORMAT, keys)
         progress = cls(**{key: state[key] for key in keys})
         progress.terms = {name: Search(**term) for name, term in state["terms"].items()}
+        progress.trail = copy.deepcopy(progress.trail)
         progress.history = [Sample(*sample) for sample in state["history"]]
         progress.checks = [Check(*check) for check in state["checks"]]
         return progress

@@ -35,9 +35,9 @@ def regularize(
 ) -> Handle:
     """Chooses penalties and a mode for this model, and steers their λ by the validation data.
 
-    Nothing is penalised until the model overfits, and `handle.report()` says what happened. A later release
-    may choose other terms, but a stored run goes on with its own. The validation data now steers training, so
-    report results on a test set.
+    A classifier that is trained from scratch gets a light spectral term at once. All else waits until the
+    model overfits, and `handle.report()` says what happened. A later release may choose other terms, but a
+    stored run goes on with its own. The validation data now steers training, so report results on a test set.
 
     Args:
         model: With its pretrained weights or adapters in place, if it has any.
@@ -88,7 +88,9 @@ class Chosen(Handle):
     def _attached(self, choice: Choice) -> tuple[Regularizer, Choice]:
         """With the choice as it is stored, which shares L2SP's copy of the weights."""
         penalty = choice.penalty()
-        hook = Regularizer(penalty, self._model, self._optimizer, choice.mode, copy.copy(self._auto))
+        auto = copy.copy(self._auto)
+        auto._early = "SpectralNorm" if "SpectralNorm" in choice.terms else None
+        hook = Regularizer(penalty, self._model, self._optimizer, choice.mode, auto)
         hook.mode.spares_untrained = True
         hook.mode.period = EVERY if takes_decoupled_decay(hook.optimizer) else 1
         copies = [term._reference for term in penalty.modules() if isinstance(term, L2SP)]

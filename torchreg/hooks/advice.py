@@ -84,7 +84,7 @@ def too_weak(pulls: dict[str, float]) -> list[str]:
     ]
 
 
-def call_to_paste(mode: Mode, strengths: list[float]) -> list[str]:
+def call_to_paste(mode: Mode, strengths: list[float], is_kept: bool) -> list[str]:
     """No lines where a term is the user's own, or has arguments that cannot be written out."""
     plan = mode.plan
     if not isinstance(plan.model, nn.Module):
@@ -99,7 +99,10 @@ def call_to_paste(mode: Mode, strengths: list[float]) -> list[str]:
     if not mode.precondition:
         options += ", precondition=False"
     lines = [
-        "To train from the start with these strengths:",
+        # At a constant rate a penalty keeps Adam's steps large, so the last weights are noisy.
+        "To repeat this with fixed strengths, beside keep_best or a learning rate that falls to 0:"
+        if is_kept
+        else "To train from the start with these strengths:",
         f"    torchreg.attach({' + '.join(map(str, terms))}, model, optimizer, {options})",
     ]
     decays = [strength for _, part, strength in acting if part.kind == "L2" and type(mode) is Decoupled]

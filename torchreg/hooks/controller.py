@@ -93,6 +93,10 @@ class Controller(ABC):
     def _strengths(self, mode: Mode, factor: float) -> list[float]:
         return [factor * strength for strength in mode.given]
 
+    def _strengths_before(self, mode: Mode, factor: float, step: int) -> list[float]:
+        """Fixed strengths that stand for those which led to this step."""
+        return self._strengths(mode, factor)
+
     def _is_idle(self, step: int) -> bool:
         """Whether this step needs nothing of the hook: no penalty, and no look at the run."""
         return False

@@ -264,7 +264,10 @@ class Regularizer(Hook):
         return lines
 
     def call_to_paste(self, step: int | None) -> list[str]:
-        return advice.call_to_paste(self.mode, self.strengths())
+        strengths = self.strengths()
+        if step is not None:
+            strengths = self.controller._strengths_before(self.mode, self._scheduled(), step)
+        return advice.call_to_paste(self.mode, strengths, step is not None)
 
     def remove(self) -> None:
         if self in self.dispatcher.listeners:

@@ -1,4 +1,4 @@
-"""What samples of the inputs tell: whether they are pixels, and whether validation resembles training."""
+"""Whether the validation inputs resemble training's, by samples of both."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,6 @@ from .._core.batches import first_tensor
 
 _MOST = 256  # rows and columns of a sample
 _DIFFERENT = 4.0  # a mean squared z-score, which is 1 where both are drawn alike
-_FEWEST_PIXELS, _SMOOTH = 64, 0.5  # neighbours differ half as much as other pairs
 
 
 def sample_of(inputs: object) -> Tensor | None:
@@ -20,16 +19,6 @@ def sample_of(inputs: object) -> Tensor | None:
     if rows.shape[1] > _MOST:  # pairs of neighbours; an odd stride crosses an image's columns
         rows = rows.unfold(1, 2, 2 * rows.shape[1] // _MOST | 1).flatten(1)
     return rows.to("cpu", torch.float32, copy=True)
-
-
-def are_pixels(samples: list[Tensor]) -> bool:
-    """Whether there are many inputs, each like its neighbour, as in a flattened image or a signal."""
-    if len(widths := {sample.shape[1] for sample in samples}) != 1 or min(widths) < _FEWEST_PIXELS:
-        return False
-    rows = torch.cat(samples)
-    left, right = (rows - rows.mean(0)).unfold(1, 2, 2).unbind(2)
-    far = right.roll(right.shape[1] // 3, 1)
-    return bool((left - right).square().mean() < _SMOOTH * (left - far).square().mean())
 
 
 def are_shifted(training: Tensor | None, validation: list[Tensor | None]) -> bool:

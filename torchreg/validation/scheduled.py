@@ -14,7 +14,7 @@ from .._core.evaluation import Evaluator, Loss
 from .._core.model.wrappers import Model, as_model
 from .._core.replicas import Replicas
 from .held_out import HeldOut, Scores
-from .inputs import are_pixels, are_shifted, sample_of
+from .inputs import are_shifted, sample_of
 from .reading import left_as_it_was
 from .sample import Batch
 from .temperature import Head, find_head
@@ -123,13 +123,6 @@ class Validation(HeldOut):
     def is_shifted(self) -> bool:
         """Whether its inputs differ from those of the first training batch."""
         return are_shifted(self._training_sample, self._samples)
-
-    def has_flat_pixels(self) -> bool:
-        """Whether pixels go straight into a dense layer. The ranks vote, since they must act alike."""
-        if self.evaluator.dense_first_layer() is None:
-            return False
-        votes, ranks = self._summed([are_pixels([each for each in self._samples if each is not None]), 1])
-        return 2 * votes > ranks
 
     def probe_batch(self, position: int) -> Batch:
         """The sample's examples come in turn, in batches no larger than training's."""
