@@ -10,28 +10,22 @@ from .report import report
 from .tasks import QUICK, TASKS
 
 _SETS = {"all": list(TASKS), "quick": list(QUICK)}
-_FIRST_SEED = 10  # the rule was developed on lower ones
+_SEEDS = [20, 21, 22]  # the rule was developed on lower ones
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.suite", description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=[*_SETS, *TASKS], default=["all"])
-    parser.add_argument(
-        "--seeds", nargs="+", type=int, help="three by default, and five where nothing overfits"
-    )
+    parser.add_argument("--seeds", nargs="+", type=int, default=_SEEDS)
     parser.add_argument("--out", type=Path, default=Path("runs/suite"))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
-    seeds = {
-        name: options.seeds or range(_FIRST_SEED, _FIRST_SEED + (3 if TASKS[name].overfits else 5))
-        for choice in options.tasks
-        for name in _SETS.get(choice, [choice])
-    }
-    trials = [Trial(name, seed, options.out, options.device) for name in seeds for seed in seeds[name]]
+    names = dict.fromkeys(name for choice in options.tasks for name in _SETS.get(choice, [choice]))
+    trials = [Trial(name, seed, options.out, options.device) for name in names for seed in options.seeds]
     with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
         outcomes = iter(pool.map(Trial.outcome, trials))
-        print(report({name: [next(outcomes) for _ in seeds[name]] for name in seeds}))
+        print(report({name: [next(outcomes) for _ in options.seeds] for name in names}))
 
 
 if __name__ == "__main__":

@@ -41,6 +41,10 @@ def _regularize(model: nn.Module, optimizer: Optimizer, validation: list[Example
     return torchreg.regularize(model, optimizer, validation, loss, keep_best=True).load_best
 
 
+def _keep_best(model: nn.Module, optimizer: Optimizer, validation: list[Examples]) -> Callable[[], None]:
+    return torchreg.keep_best(model, optimizer, validation, loss).load_best
+
+
 def _auto(mode: str, model: nn.Module, optimizer: Optimizer, validation: list[Examples]) -> None:
     schedule = torchreg.schedules.Auto(validation, loss)
     torchreg.attach(torchreg.L2(), model, optimizer, mode=mode, schedule=schedule)
@@ -59,6 +63,8 @@ class Trial:
         torch.set_num_threads(1)
         torch.set_flush_denormal(True)  # dead units decay into numbers that slow a CPU tenfold
         runs = {"none": self.none(), "regularize": self.regularize()}
+        if runs["none"]["accuracy"]:
+            runs["keep_best"] = self._run("keep_best", _keep_best)
         if TASKS[self.name].overfits:
             runs["decay"] = self.weight_decay()
         else:
