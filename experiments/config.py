@@ -19,8 +19,19 @@ _PRESETS = Path(__file__).parent / "presets"
 _LIMITS = {"image_size": 2048, "lr": 1e30}
 _MOST_ARMS = 100
 _HIGHER_IS_BETTER = re.compile(r"(?i)^(?!.*(loss|err)).*(acc|auc|auroc|f1|precision|recall|r2|r²|iou|dice)")
-_ADDED_AFTER_FORMAT_1 = ("auto", "target", "monitor", "monitor_mode", "keep_columns", "group", "time", "drop")
-_COLUMN_FLAGS, _LISTS = ("target", "group", "time", "keep_columns", "drop"), ("keep_columns", "drop")
+_ADDED_AFTER_FORMAT_1 = (
+    "auto",
+    "target",
+    "monitor",
+    "monitor_mode",
+    "keep_columns",
+    "group",
+    "time",
+    "drop",
+    "gap",
+)
+_LISTS = ("keep_columns", "drop", "gap")
+COLUMN_FLAGS = ("target", "group", "time", *_LISTS)
 # The default arms' strengths were found with these settings, and hold for no others.
 _TUNED_FOR = ("data", "model", "model_args", "label_noise", "train_size", "image_size", "optimizer", "task")
 
@@ -41,6 +52,7 @@ class Settings:
     target: str | None = _flag("The column of a CSV file to predict.")
     keep_columns: list[str] | None = _flag("Columns to learn from although they seem to number the rows.")
     drop: list[str] | None = _flag("Columns to leave out, as in --drop=[ticket,name].")
+    gap: list[str] | None = _flag("Values that stand for a gap, as in --gap=-200 or --gap=[9999,unknown].")
     group: str | None = _flag("A column such as a patient's id. Rows that share its value stay in one split.")
     time: str | None = _flag("A column of dates or numbers. Validation and test take the latest rows.")
     task: Literal["classification", "regression"] | None = _flag("By default, float targets mean regression.")
@@ -55,9 +67,9 @@ class Settings:
     model: str = _flag("mlp, cnn, a torchvision classifier's name, or the import path of an nn.Module.")
     model_args: dict[str, Any] = _flag("Arguments of the model, as in --model-args.width=256.")
     epochs: int = _flag("Epochs per run; 50, or 120 for digits.")
-    batch_size: int | None = _flag("Examples per step, over all devices: 64, or your DataModule's.")
+    batch_size: int | None = _flag("Examples per step, over all devices: 64, 32 for digits, or your own.")
     optimizer: Literal["adam", "sgd"] = _flag("Adam, or SGD with momentum 0.9.")
-    lr: float = _flag("The learning rate; 0.01 for digits, and 0.002 for torchvision's sets.")
+    lr: float = _flag("The learning rate; 0.006 for digits, and 0.002 for torchvision's sets.")
     lr_decay: Literal["none", "cosine"] = _flag("How it falls; cosine for torchvision's sets.")
     seeds: list[int] = _flag("Each arm runs once per seed, as in --seeds=[0,1,2].")
     arms: dict[str, Any] = _flag(
@@ -128,9 +140,9 @@ def parse_with_keys(argv: Sequence[str], keywords: Mapping[str, Any] = {}) -> tu
     flagged = {re.split(r"[=.]", word[2:])[0].replace("-", "_") for word in argv if word.startswith("--")}
     # The parser would read the quoted text '007' as a number, so it does not see these.
     verbatim = {key: own[key] for key in ("model_args", "data_args") if isinstance(own.get(key), dict)}
-    columns = {key: own[key] for key in _COLUMN_FLAGS if own.get(key) is not None} | columns
+    columns = {key: own[key] for key in COLUMN_FLAGS if own.get(key) is not None} | columns
     columns = {key: _names(key, value) for key, value in columns.items()}
-    parsed = {key: value for key, value in own.items() if key not in (*verbatim, *_COLUMN_FLAGS)}
+    parsed = {key: value for key, value in own.items() if key not in (*verbatim, *COLUMN_FLAGS)}
     _check_arms(own.get("arms"))
 
     def over(presets: dict[str, Any]) -> Settings:
@@ -154,7 +166,7 @@ def parse_with_keys(argv: Sequence[str], keywords: Mapping[str, Any] = {}) -> tu
 def _column_flags(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
     """They are taken out first, because the other flags' values are read as YAML."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for name in _COLUMN_FLAGS:
+    for name in COLUMN_FLAGS:
         parser.add_argument(
             *{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, default=argparse.SUPPRESS
         )

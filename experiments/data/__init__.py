@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..config import TORCHVISION_DATA, Settings
+from ..config import COLUMN_FLAGS, TORCHVISION_DATA, Settings
 from ..errors import UserError
 from .builtin import bundled, from_torchvision
 from .examples import Source
@@ -26,9 +26,9 @@ def is_own(settings: Settings) -> bool:
 
 def load_source(settings: Settings, own: OwnData | None = None) -> Source:
     name, path = settings.data, Path(settings.data).expanduser()
-    for key in ("target", "keep_columns", "drop", "group", "time"):
+    for key in COLUMN_FLAGS:
         if getattr(settings, key) is not None and not _is_table(settings):
-            raise UserError(f"{key} names a column of a CSV file, and {name} is none.")
+            raise UserError(f"{key} is for a CSV file, and {name} is none.")
     if own or is_own(settings):
         return as_source(own or own_data(settings))
     if settings.data_args:

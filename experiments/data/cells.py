@@ -12,7 +12,6 @@ import pandas as pd
 
 from ..errors import UserError
 from ..text import read_text
-from .numbers import as_numbers
 
 _MOST_MEGABYTES = 100
 _SEPARATORS, _RARE_SEPARATORS = "\t;,|", " :"
@@ -20,6 +19,7 @@ _MOST_TITLE_ROWS = 50
 _TOTAL = re.compile(r"(?i)(grand |sub-? ?)?(totals?|sum|average|mean):?")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]\s*\S|[\t\r]")
 _SIGNED_NUMBER = re.compile(r"\s*[+-][\d.,]+([eE][+-]?\d+)?\s*")
+_stripped = np.frompyfunc(str.strip, 1, 1)
 
 
 def folded(name: str) -> str:
@@ -48,13 +48,16 @@ def read_cells(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
     except (csv.Error, ValueError) as error:
         reason = re.sub(r"row (\d+)", lambda found: f"row {int(found[1]) + skipped + 1}", str(error))
         raise UserError(f"Cannot read {path} as a table: {reason}. Check its quotes.") from None
-    if not (cells := cells.map(str.strip).set_axis(cells.index + skipped + 1)).any(axis=None):
+    if not (stripped := _stripped(cells.to_numpy())).any():
         raise UserError(f"Cannot read {path} as a table: it is empty.")
-    _check_rows(path, cells, widths, separator)
+    cells, is_filled = pd.DataFrame(stripped, cells.index + skipped + 1, dtype=object), stripped != ""
+    if '"' in body:
+        _check_quotes(path, cells, widths[0], separator)
+    _check_rows(path, cells, is_filled, widths, separator)
     names = [unicodedata.normalize("NFC", name) for name in cells.iloc[0]]
-    is_blank = (widths <= 1) & (cells[0] == "")
+    is_blank = (widths <= 1) & ~is_filled[:, 0]
     cells = cells[~is_blank].iloc[1:].set_axis(names, axis=1)
-    cells = cells.loc[:, (cells.columns != "") | (cells != "").any().to_numpy()]
+    cells = cells.loc[:, (cells.columns != "") | is_filled[1:].any(0)]
     if cells.empty:
         raise UserError(f"{path} has no rows under its header.")
     if (cells.columns == "").sum() > 1:
@@ -92,15 +95,19 @@ def _header(lines: list[str], wanted: Sequence[str]) -> tuple[str, int]:
     )
 
 
-def _check_rows(path: Path, cells: pd.DataFrame, widths: np.ndarray, separator: str) -> None:
-    is_filled = (cells != "").to_numpy()
+def _check_quotes(path: Path, cells: pd.DataFrame, width: int, separator: str) -> None:
     for _, column in cells.items():
         long = column[column.str.contains("\n", regex=False)]
         for row, cell in long.items():
-            if cell.count(separator) == cell.count("\n") * (widths[0] - 1):
+            if cell.count(separator) == cell.count("\n") * (width - 1):
                 raise UserError(
                     f'A lone " in line {row} of {path} swallows the lines after it. Close it, or remove it.'
                 )
+
+
+def _check_rows(
+    path: Path, cells: pd.DataFrame, is_filled: np.ndarray, widths: np.ndarray, separator: str
+) -> None:
     is_short = is_filled.any(1) & (widths <= np.flatnonzero(is_filled[0]).max(initial=0))
     for position in np.flatnonzero(is_short | is_filled[:, widths[0] :].any(1)).tolist():
         raise UserError(
@@ -110,33 +117,28 @@ def _check_rows(path: Path, cells: pd.DataFrame, widths: np.ndarray, separator: 
         )
 
 
-def summary_rows(cells: pd.DataFrame, categories: Collection[str] = ()) -> list[int]:
+def summary_rows(cells: pd.DataFrame, numbers: pd.DataFrame, categories: Collection[str] = ()) -> list[int]:
     """The last rows, where they hold totals and not examples. A word among `categories` marks none."""
-    end = len(cells)
-    while end > max(1, len(cells) - 3) and _is_summary(
-        cells.iloc[end - 1], cells.iloc[: end - 1], categories
-    ):
+    end, values = len(cells), numbers.to_numpy()
+    while end > max(1, len(cells) - 3) and _is_summary(cells.iloc[:end], values[:end], categories):
         end -= 1
     return list(cells.index[end:])
 
 
-def _is_summary(row: pd.Series, above: pd.DataFrame, categories: Collection[str]) -> bool:
+def _is_summary(cells: pd.DataFrame, numbers: np.ndarray, categories: Collection[str]) -> bool:
+    """Whether the last row is."""
+    row, above = cells.iloc[-1], np.nan_to_num(numbers[:-1])
     position, label = next(((position, cell) for position, cell in enumerate(row) if cell), (0, ""))
-    column = above.iloc[:, position]
     # A full row with a name in a column of names is somebody called Sum.
     if (
         _TOTAL.fullmatch(label)
-        and label not in {*categories, *column}
-        and (not all(row) or as_numbers(column).notna().any())
+        and label not in {*categories, *cells.iloc[:-1, position]}
+        and (not all(row) or above[:, position].any())
     ):
         return True
     # In any language, a total is the sum of what is above it.
-    for position, total in enumerate(as_numbers(row)):
-        if np.isfinite(total):
-            values = as_numbers(above.iloc[:, position])
-            if abs(total) > 5 * values.abs().max() and np.isclose(values.sum(), total, rtol=1e-3):
-                return True
-    return False
+    totals = numbers[-1]
+    return bool(((abs(totals) > 5 * abs(above).max(0)) & np.isclose(above.sum(0), totals, rtol=1e-3)).any())
 
 
 def as_csv(cells: pd.DataFrame, separator: str) -> str:

@@ -1,7 +1,7 @@
 """How a table's columns become a network's inputs, in training and in prediction alike."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from ..errors import UserError
 from .cells import folded
 from .examples import listed, words_of
-from .numbers import as_numbers
+from .numbers import Notation, lines_of
 
 MOST_NUMBERED_CLASSES = 20
 TEXT_GAPS = ["", "na", "n/a", "#n/a", "nan", "null", "?"]  # "None" and "-" can be categories
@@ -34,26 +34,23 @@ class Column(NamedTuple):
         return 1 + self.marks_gaps if self.categories is None else len(self.categories)
 
 
-def numbers_in(cells: pd.Series, may_be_text: bool = True, may_mix: bool = False) -> pd.Series | None:
-    """With NaN for a gap, or None for a column of text."""
-    filled = cells[~cells.str.lower().isin(_NUMBER_GAPS)]
-    numbers = as_numbers(filled)
-    odd = filled[~np.isfinite(numbers) | (numbers.abs() > 1e30)]
-    if may_be_text and filled.str.fullmatch(r"0\d+").any():  # a code, such as the zip code 02134
-        return None
-    if odd.empty:
-        return numbers.reindex(cells.index)
-    looks_numeric = np.isfinite(numbers) | filled.str.fullmatch(r"[-−+$€£(]{0,2}\s?\d[\d.,\s']*[%€)]?")
-    # One stray word among numbers is a typo, and many are codes, such as tickets.
-    is_text = looks_numeric.mean() <= (
-        0.95 if odd.nunique() > 2 or filled.nunique() <= MOST_NUMBERED_CLASSES else 0.5
-    )
-    if may_mix or (may_be_text and is_text):
-        return None
-    raise UserError(
-        f"The column {cells.name!r} holds numbers, but row {odd.index[0]} has {odd.iloc[0]!r}. Write plain, "
-        "finite numbers, and leave gaps empty."
-    )
+def strays(cells: pd.Series, numbers: pd.Series) -> pd.Series:
+    """The cells that are neither a number nor a gap."""
+    others = cells[numbers.isna().to_numpy()]
+    return others[~others.str.lower().isin(_NUMBER_GAPS)] if len(others) else others
+
+
+def holds_numbers(cells: pd.Series, numbers: pd.Series) -> bool:
+    """A few other cells are errors, unless there are few values in all, or they are codes such as tickets."""
+    odd, count = strays(cells, numbers), int(numbers.count())
+    if len(odd):
+        may_be_text = odd.nunique() > MOST_NUMBERED_CLASSES or numbers.nunique() <= MOST_NUMBERED_CLASSES
+        if count <= (0.95 if may_be_text else 0.5) * (count + len(odd)):
+            return False
+    padded = re.findall(r"\n0\d+(?=\n)", f"\n{lines_of(cells)}\n")  # as the zip code 02134 is
+    if len(padded) > max(0.05 * count, 1):
+        return False
+    return not padded or len(padded[0]) <= 4 or cells[numbers.notna()].str.len().nunique() > 1
 
 
 def spelling(cell: str) -> str:
@@ -67,43 +64,52 @@ def spelling(cell: str) -> str:
     )
 
 
-def read_columns(cells: pd.DataFrame, kept: Sequence[str]) -> tuple[list[Column], list[str]]:
+def read_columns(
+    cells: pd.DataFrame, numbers: pd.DataFrame, notations: Mapping[str, Notation], kept: Sequence[str]
+) -> tuple[list[Column], list[str]]:
     """The columns to learn from, and lines that say how each was read."""
     columns: list[Column] = []
     readings: dict[str, list[str]] = {"Numbers": [], "Text": [], "Left out": []}
     for name in cells.columns:
-        numbers = numbers_in(cells[name])
-        column, remark = _text(cells[name]) if numbers is None else _number(numbers, name in kept)
+        is_numeric, unit = holds_numbers(cells[name], numbers[name]), notations.get(name, Notation()).unit
+        column, remark = (
+            _number(cells[name], numbers[name], unit, name in kept) if is_numeric else _text(cells[name])
+        )
         if column is None or not name:
             readings["Left out"].append(f"{name!r} ({remark if name else 'it has no name'})")
             continue
         columns.append(column)
-        readings["Text" if numbers is None else "Numbers"].append(repr(name) + (remark and f" ({remark})"))
+        readings["Numbers" if is_numeric else "Text"].append(repr(name) + (remark and f" ({remark})"))
     lines = [f"{kind}: {listed(entries, 200, str)}." for kind, entries in readings.items() if entries]
     if not columns:
         raise UserError(" ".join(["The table has no column to learn from, besides the target.", *lines]))
     return columns, lines
 
 
-def _number(numbers: pd.Series, is_kept: bool) -> tuple[Column | None, str]:
+def _number(cells: pd.Series, numbers: pd.Series, unit: str, is_kept: bool) -> tuple[Column | None, str]:
     name, gaps = str(numbers.name), int(numbers.isna().sum())
     if gaps == len(numbers):
         return None, "it is empty"
-    remark, values = f"{gaps:,} gaps" if gaps else "", numbers.dropna()
-    if not is_kept and len(values) >= _FEWEST_ROWS and (values % 1 == 0).all():
+    remarks, values = [f"in {unit!r}"] * bool(unit) + [f"{gaps:,} gaps"] * bool(gaps), numbers.dropna()
+    if len(odd := strays(cells, numbers)):
+        remarks.append(f"{len(odd):,} of them no number, such as {odd.iloc[0]!r} in row {odd.index[0]}")
+    if not (is_kept or unit) and len(values) >= _FEWEST_ROWS and not (values.to_numpy() % 1).any():
         is_named = name.isascii() and _ID_NAME.fullmatch(words_of(name))
         is_dense = values.is_unique and values.max() - values.min() < 1.5 * len(values)
         if is_dense or (is_named and values.nunique() > 0.9 * len(values)):
             return None, "it numbers the rows; --keep-columns would use it"
         if values.is_unique and (values.is_monotonic_increasing or values.is_monotonic_decreasing):
-            remark = "it follows the rows' order, so remove it if it only names them"
-    return Column(name, marks_gaps=gaps > 0), remark
+            remarks.append("it follows the rows' order, so remove it if it only names them")
+    return Column(name, marks_gaps=gaps > 0), ", ".join(remarks)
 
 
 def _text(cells: pd.Series) -> tuple[Column | None, str]:
     """A category goes by its commonest spelling."""
-    names, respelt = {"": ""} if cells.str.lower().isin(TEXT_GAPS).any() else {}, []
-    for cell in cells.value_counts().index:
+    values = cells.value_counts().index
+    if len(values) > 10 * _MOST_CATEGORIES:
+        return None, f"text with {len(values):,} different values"
+    names, respelt = {"": ""} if values.str.lower().isin(TEXT_GAPS).any() else {}, []
+    for cell in values:
         if (name := names.setdefault(spelling(cell), cell)) not in (cell, ""):
             respelt.append(f"{cell!r} is read as {name!r}")
     if len(names) > min(_MOST_CATEGORIES, len(cells) / 2):
@@ -112,7 +118,9 @@ def _text(cells: pd.Series) -> tuple[Column | None, str]:
     return Column(str(cells.name), [names[key] for key in sorted(names)]), listed(remarks, 4, str)
 
 
-def encode(cells: pd.DataFrame, columns: Sequence[Column]) -> tuple[torch.Tensor, list[str]]:
+def encode(
+    cells: pd.DataFrame, numbers: pd.DataFrame, columns: Sequence[Column]
+) -> tuple[torch.Tensor, list[str]]:
     """The inputs, with NaN for what is unknown, and a note on each column that has something new."""
     if missing := [column.name for column in columns if column.name not in cells.columns]:
         raise UserError(
@@ -124,18 +132,34 @@ def encode(cells: pd.DataFrame, columns: Sequence[Column]) -> tuple[torch.Tensor
     inputs, notes = [], []
     for name, categories, marks_gaps in columns:
         if categories is None:
-            numbers = numbers_in(cells[name], may_be_text=False)
-            assert numbers is not None
-            inputs += [numbers.to_numpy(), *([numbers.isna().to_numpy()] if marks_gaps else [])]
-            new = cells[name][numbers.isna() & (not marks_gaps)]
+            values = numbers[name].to_numpy()
+            inputs += [values, *([np.isnan(values)] if marks_gaps else [])]
+            is_new = np.isnan(values) & (not marks_gaps)
         else:
-            positions = {spelling(category): position for position, category in enumerate(categories)}
-            codes = cells[name].map({c: positions.get(spelling(c), -1) for c in cells[name].unique()})
+            codes = _codes(cells[name], numbers[name], categories)
             inputs += [np.where(codes < 0, np.nan, codes == code) for code in range(len(categories))]
-            new = cells[name][codes < 0]
-        if len(new):
+            is_new = codes < 0
+        if is_new.any():
+            new = cells[name][is_new]
             notes.append(
                 f"The column {name!r} has {listed(list(new.unique()), 5)} in {len(new):,} of its rows, from "
                 f"row {new.index[0]} on. That was not seen in training, so it counts as the average."
             )
     return torch.tensor(np.stack(inputs, axis=1), dtype=torch.float64), notes
+
+
+def _codes(cells: pd.Series, numbers: pd.Series, categories: list[str]) -> np.ndarray:
+    """Each cell's category, or -1. A program may have turned the code 02134 into the number 2134."""
+    positions = {spelling(category): position for position, category in enumerate(categories)}
+    codes = cells.map({cell: positions.get(spelling(cell), -1) for cell in cells.unique()}).to_numpy()
+    as_numbers = pd.to_numeric(pd.Series(categories), errors="coerce").dropna().drop_duplicates(keep=False)
+    by_number = numbers.map(dict(zip(as_numbers, as_numbers.index, strict=True))).fillna(-1).to_numpy(int)
+    return np.where(codes < 0, by_number, codes)
+
+
+def is_a_gap(labels: pd.Series) -> pd.Series:
+    """Among other short codes in capitals, NA is North America or Namibia."""
+    is_gap = labels.str.lower().isin(TEXT_GAPS)
+    others = pd.Series(labels[~is_gap].unique(), dtype=object)
+    are_codes = others.str.fullmatch("[A-Z]{2,5}").all() and not set(others) <= {"YES", "NO", "TRUE", "FALSE"}
+    return is_gap & (labels != "NA") if are_codes else is_gap

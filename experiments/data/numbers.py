@@ -1,91 +1,132 @@
-"""Numbers and dates as people write them."""
+"""Numbers as people write them. A column is read as one text, with a line for each cell."""
 
 import re
-import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from ..errors import UserError
 
 # Not all of NFKC, which would read 10³ as 103.
-_ASCII = str.maketrans("０１２３４５６７８９．＋－−–", "0123456789.+---")
-_AMBIGUOUS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+_ASCII = str.maketrans("０１２３４５６７８９．＋－−–’\u00a0\u202f", "0123456789.+---'  ")
+_OTHER = {".": ",", ",": "."}
+_AMBIGUOUS = re.compile(r"(?m)^[-+]?[1-9]\d{0,2}[.,]\d{3}$")
+# A currency in front, or a unit behind. Other letters in front make a code, such as P017.
+_UNIT = re.compile(
+    r"(?m)^[-+(]?(?:([A-Z]{0,2}[$€£¥₹₩₽₺]|(?:USD|EUR|GBP|CHF|INR|Rs\.?)(?= )) ?-?\d[\d.,' ]*\)?"
+    r"|\d[\d.,' ]*?((?:[^\W\d_]|[%°$€£¥₹₩₽₺])[^\d\n]*[23]?))$"
+)
+_SAMPLE, _LARGEST = 500, 1e30
 
 
-def _written_with(decimal: str) -> str:
-    thousands = f"[{'.' if decimal == ',' else ','} '’\u00a0\u202f]"
-    return rf"[-+]?([1-9]\d{{0,2}}({thousands}\d{{3}})+|\d*)([{decimal}]\d+)?([eE][-+]?\d+)?"
+class Notation(NamedTuple):
+    """How a column's numbers are written. docs/formats.md lists these fields."""
+
+    decimal: str = "."
+    unit: str = ""
 
 
-def _in_ascii(cells: pd.Series) -> pd.Series:
-    """Accounts write a negative number as 12- or (12)."""
-    return cells.str.translate(_ASCII).str.replace(r"^(?:([\d.,]+)-|\(([\d.,]+)\))$", r"-\1\2", regex=True)
+def with_numbers(
+    cells: pd.DataFrame, gaps: Sequence[str] = (), trained: Mapping[str, Notation] | None = None
+) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, Notation]]:
+    """The cells with `gaps` emptied, each as a number or NaN, and how the columns of numbers are written.
+
+    A column's cells, or else the other columns, tell what 11.500 means. With `trained`, they are
+    written as they were in training, unless the file shows otherwise.
+    """
+    known, cells = trained or {}, cells.mask(cells.isin(gaps), "") if gaps else cells
+    units = {name: known[name].unit if name in known else _shared_unit(cells[name]) for name in cells.columns}
+    texts = {name: _bare(lines_of(cells[name]), units[name]) for name in cells.columns}
+    numbers = {name: _parsed(text, ".") for name, text in texts.items()}
+    numeric = [name for name in texts if _is_mostly_read(numbers[name], cells[name])]
+    told = {name: _marks_told(texts[name]) for name in numeric}
+    marks: set[str] = set().union(*told.values())
+    is_as_trained = all(told[name] <= {known[name].decimal} for name in told.keys() & known.keys())
+    notations = {}
+    for name in numeric:
+        usual = {known[name].decimal} if name in known and is_as_trained else marks
+        own = told[name] or usual or ({"."} if cells.attrs["separator"] == "," else set())
+        if len(own) != 1:
+            _refuse_a_doubt(cells[name], texts[name], bool(own) or cells.attrs["separator"] == ";")
+        notations[name] = Notation("," if own == {","} else ".", units[name])
+        numbers[name] = _parsed(texts[name], ",") if own == {","} else numbers[name]
+    frame = pd.DataFrame(numbers, cells.index)
+    if gaps:  # -200 is also written -200.0
+        is_gap = np.isin(frame, _parsed("\n".join(gaps), "."))
+        cells, frame = cells.mask(is_gap, ""), frame.mask(is_gap)
+    return cells, frame.where(frame.abs() <= _LARGEST), notations
 
 
-def as_numbers(cells: pd.Series) -> pd.Series:
-    """With NaN for what is no number."""
-    return pd.to_numeric(_in_ascii(cells), errors="coerce").astype(float)
+def lines_of(cells: pd.Series) -> str:
+    text = "\n".join(cells.tolist())
+    return text if text.count("\n") < len(cells) else "\n".join(cells.str.replace("\n", " ").tolist())
 
 
-def with_decimal_points(cells: pd.DataFrame) -> pd.DataFrame:
-    """A column's other cells, or else the other columns, tell what 11.500 means."""
-    distinct = {name: pd.Series(cells[name].unique(), dtype=object) for name in cells.columns}
-    fits, told = {}, {}
-    for name, values in distinct.items():
-        plain = _in_ascii(values)
-        fits[name] = {
-            mark: plain.str.fullmatch(_written_with(mark)) & plain.str.contains(r"\d") for mark in ".,"
-        }
-        is_numeric = (fits[name]["."] | fits[name][","]).mean() >= 0.5 or len(values) <= 2
-        told[name] = {a for a, b in (".,", ",.") if is_numeric and (fits[name][a] & ~fits[name][b]).any()}
-    separator, marks = cells.attrs["separator"], set().union(*told.values())
-    cells = cells.copy()
-    for name, values in distinct.items():
-        own = told[name] or marks or ({"."} if separator == "," else set())
-        doubtful = values[values.str.fullmatch(_AMBIGUOUS)]
-        if len(own) != 1 and len(doubtful) and (own or separator == ";" or "," in "".join(doubtful)):
-            row = cells.index[cells[name] == doubtful.iloc[0]][0]
-            raise UserError(
-                f"Row {row} of the column {name!r} has {doubtful.iloc[0]!r}, and nothing in the file tells "
-                "whether that mark is for decimals or for thousands. Save the numbers without a thousands "
-                "mark, or with 1, 2 or 4 decimals."
-            )
-        mark = "," if own == {","} else "."
-        numbers = values[fits[name][mark] & values.str.contains(r"[^\d.]" if mark == "." else r"\D")]
-        if len(numbers) and fits[name][mark].mean() >= 0.5:
-            plain = _in_ascii(numbers).str.replace(rf"[^\d{mark}eE+-]", "", regex=True).str.replace(",", ".")
-            cells[name] = cells[name].map(dict(zip(numbers, plain, strict=True))).fillna(cells[name])
-    return cells
+def _shared_unit(cells: pd.Series) -> str:
+    sample = cells.iloc[:: len(cells) // _SAMPLE + 1].tolist()
+    text = "\n".join(sample).translate(_ASCII)
+    units = Counter(map("".join, _UNIT.findall(text)) if re.search(r"[^\d.,\n-]", text) else ())
+    unit, count = max(units.items(), key=lambda pair: pair[1], default=("", 0))
+    return unit if 2 * count > len(re.findall(r"(?m)^.*\d", text)) else ""
 
 
-def order_in_time(cells: pd.Series) -> pd.Series:
-    """Equal times get equal ranks."""
-    if (numbers := as_numbers(cells)).notna().all():
-        return numbers.rank(method="dense")
-    is_iso = bool(re.match(r"\d{4}\D", cells.iloc[0]))
-    ways = (
-        [{"format": "ISO8601"}, {"format": "mixed"}]
-        if is_iso
-        else [{"dayfirst": True}, {"dayfirst": "." in cells.iloc[0][:3]}]
+def _bare(text: str, unit: str) -> str:
+    """Without the unit. Accounts write a negative number as 12- or (12)."""
+    text = text if text.isascii() else text.translate(_ASCII)
+    if unit:
+        text = re.sub(rf"(?mi)(?:^|(?<=^[-+(])){re.escape(unit)} ?| ?{re.escape(unit)}$", "", text)
+    if "(" in text or "-\n" in text or text.endswith("-"):
+        text = re.sub(r"(?m)^(?:([\d.,]+)-|\(([\d.,]+)\))$", r"-\1\2", text)
+    return text
+
+
+def _parsed(text: str, decimal: str) -> np.ndarray:
+    """A cell that has only the other reading gets that one."""
+    numbers = _with_mark(text, decimal)
+    if _OTHER[decimal] in text and np.isnan(numbers).any():
+        return np.where(np.isnan(numbers), _with_mark(text, _OTHER[decimal]), numbers)
+    return numbers
+
+
+def _with_mark(text: str, decimal: str) -> np.ndarray:
+    if any(mark in text for mark in f"{_OTHER[decimal]} '"):
+        thousands = rf"(?m)[{_OTHER[decimal]} '](?<=\d.)(?<!\d{{4}}.)(?<!^0.)(?<!^[-+]0.)(?=\d{{3}}(?!\d))"
+        text = re.sub(thousands, "", text)
+    lines = (text if decimal == "." else text.replace(".", "?").replace(",", ".")).split("\n")
+    return np.asarray(pd.to_numeric(np.array(lines, dtype=object), errors="coerce"), dtype=float)
+
+
+def _is_mostly_read(numbers: np.ndarray, cells: pd.Series) -> bool:
+    """By its different values, so that gaps do not count."""
+    is_read = ~np.isnan(numbers)
+    return bool(is_read.any()) and (
+        is_read.mean() >= 0.5 or cells[~is_read].nunique() <= max(cells[is_read].nunique(), 1)
     )
-    with warnings.catch_warnings(action="ignore"):
-        readings = [pd.to_datetime(cells, utc=True, errors="coerce", **way) for way in ways]  # type: ignore[call-overload]
-        if (
-            not (is_iso or any(each.notna().all() for each in readings))
-            and cells.str.contains("[A-Za-z]{3}").all()
-        ):
-            readings = [pd.to_datetime(cells, utc=True, errors="coerce", format="mixed")]
-    ranks = [each.rank(method="dense") for each in readings if each.notna().all()]
-    if not ranks:
-        row = min(readings, key=lambda each: each.isna().sum()).isna().idxmax()
+
+
+def _marks_told(text: str) -> set[str]:
+    """The decimal marks with which alone some cell is a number."""
+
+    def written_with(mark: str) -> str:
+        return rf"[-+]?(?:[1-9]\d{{0,2}}(?:[{_OTHER[mark]} ']\d{{3}})+|\d*)(?:[{mark}]\d+)?(?:[eE][-+]?\d+)?$"
+
+    return {
+        mark
+        for mark, other in _OTHER.items()
+        if (mark in text or re.search(rf"[{other}]\d{{3}}[{other}]", text))
+        and re.search(rf"(?m)^(?={written_with(mark)})(?!{written_with(other)})", text)
+    }
+
+
+def _refuse_a_doubt(cells: pd.Series, text: str, may_be_either: bool) -> None:
+    """Between tabs or bars, a point is taken as the decimal mark."""
+    if (doubt := _AMBIGUOUS.search(text)) and (may_be_either or "," in doubt[0]):
+        position = text.count("\n", 0, doubt.start())
         raise UserError(
-            f"Row {row} of {cells.name!r} has {cells.to_dict()[row]!r}, which is no date like the others. "
-            "Write it as 2024-12-31."
+            f"Row {cells.index[position]} of the column {cells.name!r} has {cells.iloc[position]!r}, and "
+            "nothing in the file tells whether that mark is for decimals or for thousands. Save the numbers "
+            "without a thousands mark, or with 1, 2 or 4 decimals."
         )
-    if not ranks[0].equals(ranks[-1]):
-        row = (readings[0] != readings[1]).idxmax()
-        raise UserError(
-            f"Row {row} of {cells.name!r} has {cells.to_dict()[row]!r}, whose day may come first or second. "
-            "Write dates as 2024-12-31."
-        )
-    return ranks[0]

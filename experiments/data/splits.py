@@ -245,15 +245,13 @@ class Splits(LightningDataModule):
         return self._loader("train", self.order)
 
     def val_dataloader(self) -> DataLoader[Batch]:
-        return self._loader(
-            "val", torch.arange(len(self._splits["val"].examples)).split(self.problem.batch_size)
-        )
+        return self.evaluation_batches("val")
 
-    def evaluation_batches(self, split: str, rank: int = 0, ranks: int = 1) -> DataLoader[Batch]:
-        """This rank's share, with none of the repeats that a DistributedSampler pads with."""
+    def evaluation_batches(self, split: str) -> DataLoader[Batch]:
+        """Each rank reads all of them, since a DistributedSampler would pad its shares with repeats."""
         small = self.problem.source.in_memory and np.prod(self.problem.input_shape) <= 1024
         size = max(self.problem.batch_size, 512 if small else 0)
-        return self._loader(split, torch.arange(len(self._splits[split].examples)).split(size)[rank::ranks])
+        return self._loader(split, torch.arange(len(self._splits[split].examples)).split(size))
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         own = self.problem.source.datamodule

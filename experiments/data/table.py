@@ -10,11 +10,12 @@ import torch
 
 from ..config import Settings
 from ..errors import UserError
-from .cells import read_cells, summary_rows
-from .columns import MOST_NUMBERED_CLASSES, TEXT_GAPS, encode, numbers_in, read_columns, spelling
+from .cells import folded, read_cells, summary_rows
+from .columns import MOST_NUMBERED_CLASSES, encode, holds_numbers, is_a_gap, read_columns, spelling, strays
+from .dates import order_in_time
 from .examples import Source, in_memory, listed
-from .leaks import leaks
-from .numbers import order_in_time, with_decimal_points
+from .leaks import notes_on
+from .numbers import Notation, with_numbers
 
 _FEWEST_GROUPS = 20
 
@@ -24,25 +25,28 @@ def table(path: Path, settings: Settings) -> Source:
     kept, dropped = settings.keep_columns or [], settings.drop or []
     cells = read_cells(path, [*named, *kept, *dropped])
     _check_names(path, list(cells.columns), settings.target, [*named, *kept, *dropped])
-    target, cells = named[0], with_decimal_points(cells[(cells != "").any(axis=1)].drop(columns=dropped))
-    count, totals = len(cells), summary_rows(cells)
+    target, cells = named[0], cells[(cells.to_numpy() != "").any(1)].drop(columns=dropped)
+    cells, numbers, notations = with_numbers(cells, settings.gap or ())
+    count, totals = len(cells), summary_rows(cells, numbers)
     notes = [f"Left out row {row}, which sums up the others." for row in totals]
-    cells, task = cells.drop(index=totals), settings.task
-    labels = cells.pop(target)
-    numbers = numbers_in(labels, may_mix=task == "classification")
-    is_known = ~labels.str.lower().isin(TEXT_GAPS) if numbers is None else numbers.notna()
+    labels, values = cells[target].drop(index=totals), numbers[target].drop(index=totals)
+    is_numeric = _has_numbers(labels, values, settings.task)
+    is_known = values.notna() if is_numeric else ~is_a_gap(labels)
     if len(gaps := labels[~is_known]):
         notes.append(
             f"Left out {len(gaps):,} rows with no {target!r}, from row {gaps.index[0]} on. They have "
             f"{listed(list(gaps.unique()))}."
         )
-    targets, classes = _targets((labels if numbers is None else numbers)[is_known], task)
-    cells = cells[is_known]
+    targets, classes = _targets((values if is_numeric else labels)[is_known], settings.task)
+    cells, numbers = (each.loc[labels.index[is_known]] for each in (cells.drop(columns=target), numbers))
     key = cells.pop(named[1]) if named[1:] else None
-    columns, readings = read_columns(cells, kept)
-    inputs = encode(cells, columns)[0]
-    groups, how = _groups(inputs.numpy(), key, settings)
-    warnings = leaks(cells, columns, inputs.numpy(), targets.numpy(), key is not None)
+    columns, readings = read_columns(cells, numbers, notations, kept)
+    inputs = encode(cells, numbers, columns)[0]
+    if key is None:
+        groups, how = _copies(np.column_stack([inputs, targets]))
+    else:
+        groups, how = _groups(key, numbers[key.name], settings)
+    warnings = notes_on(cells, numbers, columns, targets.numpy(), key is not None)
     kind = f"Classes: {listed(classes)}." if classes else "Regression: losses are in units of its variance."
     lines = [
         f"Kept {len(cells):,} of {count:,} rows.",
@@ -66,7 +70,17 @@ def table(path: Path, settings: Settings) -> Source:
         in_memory=True,
         is_table=True,
         is_raw=True,
-        encoding={"target": target, "classes": classes, "columns": [c._asdict() for c in columns]},
+        encoding={
+            "target": target,
+            "classes": classes,
+            "columns": [column._asdict() for column in columns],
+            "notations": {
+                name: notations.get(name, Notation())._asdict()
+                for name, categories, _ in columns
+                if categories is None
+            },
+            "gaps": settings.gap or [],
+        },
         file=path,
     )
 
@@ -84,20 +98,37 @@ def _check_names(path: Path, names: list[str], target: str | None, wanted: list[
             )
 
 
-def _groups(inputs: np.ndarray, key: pd.Series | None, settings: Settings) -> tuple[np.ndarray | None, str]:
+def _has_numbers(labels: pd.Series, numbers: pd.Series, task: str | None) -> bool:
+    """A stray word among a target's numbers may be a class, so it is not dropped in silence."""
+    odd = strays(labels, numbers)
+    if not holds_numbers(labels, numbers) or (len(odd) and task == "classification"):
+        return False
+    if len(odd):
+        raise UserError(
+            f"The target {labels.name!r} holds numbers, but row {odd.index[0]} has {odd.iloc[0]!r}. "
+            f"Correct it, or pass --gap={odd.iloc[0]!r} to leave such rows out."
+        )
+    return True
+
+
+def _groups(key: pd.Series, numbers: pd.Series, settings: Settings) -> tuple[np.ndarray | None, str]:
     """For each row, a number that it shares with those that stay in its split. And that in words."""
-    if key is not None and (gaps := key.str.lower().isin(TEXT_GAPS)).any():
+    if (gaps := is_a_gap(key)).any():
         raise UserError(
             f"Row {gaps.idxmax()} has no {key.name!r}, so its split is not known. Fill it in, or remove the "
             "row."
         )
-    if key is not None and settings.time:
-        return order_in_time(key).to_numpy(int), f"by {key.name!r}, with the latest rows for test"
-    if key is not None:
-        return pd.factorize(key.map(spelling))[0], f"at random, with each {key.name!r} in one split"
-    groups = pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(inputs + 0.0), index=False))[0]
+    if settings.time:
+        return order_in_time(key, numbers).to_numpy(int), f"by {key.name!r}, with the latest rows for test"
+    spellings = key.map({cell: spelling(cell) for cell in key.unique()})
+    return pd.factorize(spellings)[0], f"at random, with each {key.name!r} in one split"
+
+
+def _copies(rows: np.ndarray) -> tuple[np.ndarray | None, str]:
+    """The same, for rows that are equal in their inputs and their target."""
+    groups = pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(rows + 0.0), index=False))[0]
     if groups.max() + 1 < _FEWEST_GROUPS < len(groups) / 2:
-        return None, f"at random, since there are only {groups.max() + 1} different inputs"
+        return None, f"at random, since there are only {groups.max() + 1} different rows"
     repeats = len(groups) - groups.max() - 1
     return (
         groups,
@@ -125,6 +156,6 @@ def _targets(column: pd.Series, task: str | None) -> tuple[torch.Tensor, list[st
         raise UserError(
             f"The column {column.name!r} has {distinct:,} classes in {len(column):,} rows. Choose another."
         )
-    classes = sorted(column.unique(), key=None if is_numeric else spelling)
+    classes = sorted(column.unique(), key=None if is_numeric else lambda name: spelling(name) or folded(name))
     codes = pd.Index(classes).get_indexer(column)
     return torch.tensor(codes), [f"{name:.15g}" if is_numeric else name for name in classes]
