@@ -15,7 +15,8 @@ auto: false
 tune_seeds: [100, 101]
 trainer: {}
 
-# The strengths and the target come from `torchreg compare --tune --lr 0.003 --batch-size 32 --epochs 100`.
+# For digits.yaml's set-up. On a grid of half decades, these strengths and this target have the lowest mean
+# validation loss at the last epoch, on seeds 100 to 102.
 arms:
   none: {}
   weight-decay:  # with Adam, this is AdamW at twice the strength
@@ -24,12 +25,12 @@ arms:
   l2:
     penalty: {class_path: L2, init_args: {strength: 3.2e-4}}
   l1:
-    penalty: {class_path: L1, init_args: {strength: 5.6e-5}}
+    penalty: {class_path: L1, init_args: {strength: 1.0e-5}}
     mode: proximal
     # Without a warm-up, the prox zeroes the network before it has learnt anything.
     schedule: &warm-up {class_path: Linear, init_args: {start: 0, end: 1, steps: 100}}
   elastic-net:
-    penalty: {class_path: ElasticNet, init_args: {strength: 1.0e-4}}
+    penalty: {class_path: ElasticNet, init_args: {strength: 3.2e-5}}
     mode: proximal
     schedule: *warm-up
   spectral:

@@ -1,5 +1,6 @@
-# Few examples and long steps, so that the network overfits within seconds.
+# Few examples and many steps, so that the test loss falls and then climbs within seconds.
 train_size: 300
 val_size: 300
 epochs: 120
-lr: 1.0e-2
+batch_size: 32
+lr: 6.0e-3
