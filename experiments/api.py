@@ -42,6 +42,22 @@ def compare(
         return run_comparison(chosen, keys, **objects, prints=False)
 
 
+def load(folder: str | Path, model: Any = None) -> Comparison:
+    """A comparison's folder, from this release or an earlier one. It trains and writes nothing.
+
+    Args:
+        folder: The one that has `results.json`.
+        model: As in `compare`, if it is your own code. A folder never decides what is imported.
+
+    Raises:
+        ValueError: The folder is not a comparison's, or its weights are not this model's.
+    """
+    with mock.patch.dict(os.environ), _as_a_guest():
+        from .results.loading import load_comparison
+
+        return load_comparison(Path(folder).expanduser(), model)
+
+
 def _plain(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)

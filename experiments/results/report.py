@@ -10,7 +10,18 @@ from ..training.measures import MEASURES, names_for
 from ..training.models import is_built_in
 from .board import how_to_open
 from .snippet import code_of
-from .verdict import Candidate, Entry, Record, Score, is_off, ranked_yardsticks, ranking, recommends, verdict
+from .verdict import (
+    Candidate,
+    Entry,
+    Record,
+    Score,
+    is_off,
+    is_useful,
+    ranked_yardsticks,
+    ranking,
+    recommended,
+    verdict,
+)
 from .winner import WEIGHTS, has_model, read_description
 
 
@@ -125,6 +136,10 @@ def text(results: Record, folder: Path, arms: list[Arm]) -> str:
     score = Score.of(config)
     lines = [*_tables(results, arms), *_ranking_table([*ranked, *yardsticks], score, config["task"]), ""]
     for arm in arms:
+        if not arm.spec and (
+            verdicts := [run["verdict"] for run in _runs(results, arm.name) if "verdict" in run]
+        ):
+            lines.append(f"{arm.name}, on its first seed: {verdicts[0]}")
         if seeds := [run["seed"] for run in _runs(results, arm.name, "diverged")]:
             lines.append(f"{arm.name} diverged on seeds {seeds}, which the tables leave out.")
         if is_off(results, arm):
@@ -132,16 +147,16 @@ def text(results: Record, folder: Path, arms: list[Arm]) -> str:
         if tuned := results["tuned"].get(arm.name):
             edge = ", still at the edge of the search" if tuned["at_edge"] else ""
             lines.append(f"{arm.name}: tuned {tuned['knob']} {tuned['value']:g}{edge}")
-    is_useful = recommends(results, ranked)
-    lines += [*verdict(ranked, score, yardsticks), *(_kept_model(folder) if is_useful else ())]
+    has_a_winner, best = is_useful(results, ranked), recommended(results, arms)
+    lines += [*verdict(ranked, score, yardsticks), *(_kept_model(folder) if has_a_winner else ())]
     plain = [arm.name for arm in arms if not arm.spec][:1]
     penalised = [
         each for each in ranked if each.arm.spec and (each.arm.keeps_best or not is_off(results, each.arm))
     ]
     lines += how_to_open(folder, [*plain, *(each.arm.name for each in penalised[:1])] or [arms[0].name])
-    for candidate in penalised if is_useful else ():
+    for candidate in penalised if has_a_winner else ():
         if candidate is ranked[0]:
-            role = "the recommended arm"
+            role = "the recommended arm" if best else "which is ranked first"
         elif candidate is penalised[0]:
             role = "the runner-up to early stopping"
         elif candidate.arm.chooses:

@@ -2,14 +2,13 @@
 
 import inspect
 import json
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 from torchreg.lightning import Constrain
 
 from ..training.arms import Arm, Penalised
-from ..training.specs import Spec, classes_in
+from ..training.specs import Spec, classes_in, loaded
 
 
 def code_of(arm: Arm) -> list[str]:
@@ -58,8 +57,9 @@ def _penalised(arm: Penalised) -> list[str]:
     ]
 
 
-def _arguments(function: Callable[..., Any], given: Spec) -> list[str]:
-    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+def _arguments(function: Callable[..., Any] | None, given: Spec) -> list[str]:
+    parameters = inspect.signature(function).parameters if function else {}
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
     changed = {k: v for k, v in given.items() if v != defaults.get(k, inspect.Parameter.empty)}
     return [
         f"{key}={'model.state_dict()' if key == 'reference' else _as_code(value)}"
@@ -71,6 +71,6 @@ def _as_code(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_as_code, value))}]"
     if isinstance(value, dict) and "class_path" in value:
-        arguments = _arguments(pkgutil.resolve_name(value["class_path"]), value.get("init_args", {}))
+        arguments = _arguments(loaded(value["class_path"]), value.get("init_args", {}))
         return f"{value['class_path']}({', '.join(arguments)})"
     return value if isinstance(value, str) and value.startswith("torch.nn.") else repr(value)

@@ -13,31 +13,27 @@ from filelock import FileLock, Timeout
 
 from ..errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 OUTPUTS = ("curves.png", "tuning.png", "strengths.png", "model.pt", "model.json")
-_KEYS = {
-    "runs": {
-        "arm",
-        "seed",
-        "status",
-        "strength",
-        "train_loss",
-        "val_loss",
-        "test_loss",
-        "sparsity",
-        "best",
-        "history",
-    },
-    "trials": {"arm", "value", "seed", "val_loss"},
-}
+_RUN_KEYS = "arm seed status strength train_loss val_loss test_loss sparsity best history"
+_KEYS = {"runs": set(_RUN_KEYS.split()), "trials": {"arm", "value", "seed", "val_loss"}}
 
 
-def _check_records(results: dict[str, Any]) -> None:
-    for kind, keys in _KEYS.items():
-        if not all(keys <= record.keys() for record in results[kind]):
-            raise KeyError(kind)
-    if not isinstance(results["tuned"], dict):
-        raise KeyError("tuned")
+def read_results(file: Path) -> dict[str, Any]:
+    """Format 1 has the same keys, but its runs were split and ranked otherwise."""
+    try:
+        results = json.loads(file.read_bytes())
+        is_whole = results["format"] not in range(1, FORMAT + 1) or (
+            all(isinstance(results[key], dict) for key in ("config", "examples", "tuned"))
+            and all(keys <= record.keys() for kind, keys in _KEYS.items() for record in results[kind])
+        )
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        is_whole = False
+    if not is_whole:
+        raise UserError(f"{file} is cut off, missing or not a comparison's. Choose another folder.")
+    if results["format"] not in range(1, FORMAT + 1):
+        raise UserError(f"{file} has format {results['format']}. Upgrade torchreg, or choose another folder.")
+    return results
 
 
 @contextmanager
@@ -82,9 +78,8 @@ def default_folder(config: dict[str, Any], examples: dict[str, Any]) -> Path:
 
 def earlier_settings(folder: Path, given: set[str]) -> dict[str, Any]:
     """For a folder of an earlier release, its settings whose defaults have changed since."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        results = json.loads((folder / "results.json").read_bytes())
-        if "code" not in results["examples"]:
+    with suppress(UserError, KeyError):
+        if (results := read_results(folder / "results.json"))["format"] < FORMAT:
             config = {"auto": False} | results["config"]
             return {
                 key: config[key]
@@ -114,19 +109,12 @@ class Store:
                     )
             identity = {"format": FORMAT, "config": self.config, "examples": self.examples}
             return identity | {"runs": [], "trials": [], "tuned": {}}
-        try:
-            results = json.loads(self._file.read_bytes())
-            version, saved = results["format"], dict(results["config"])
-            if version == FORMAT:
-                _check_records(results)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise UserError(
-                f"{self._file} is cut off, or is not a comparison's results. Choose another --out."
-            ) from None
-        if version != FORMAT:
-            raise UserError(f"{self._file} has format {version}. Upgrade torchreg, or choose another --out.")
-        saved["examples"], given = results.get("examples"), self.config | {"examples": self.examples}
-        if isinstance(saved["examples"], dict) and ("code" not in saved["examples"] or not self.writes):
+        results = read_results(self._file)
+        saved, given = (
+            results["config"] | {"examples": results["examples"]},
+            self.config | {"examples": self.examples},
+        )
+        if results["format"] < FORMAT or not self.writes:
             # It was split by another rule, and had settings that did not apply.
             saved["examples"], given["examples"] = (
                 each.get("fingerprint") for each in (saved["examples"], self.examples)
@@ -146,7 +134,7 @@ class Store:
 
     @property
     def is_earlier(self) -> bool:
-        return "code" not in self.results["examples"]
+        return self.results["format"] < FORMAT
 
     def check_that_it_can_go_on(self) -> None:
         if self.is_earlier:

@@ -74,8 +74,21 @@ def _has_more(arm: Arm, arms: list[Arm]) -> bool:
     return has_rivals or all(other.spec for other in arms)
 
 
-def recommends(results: Record, ranked: list[Candidate]) -> bool:
+def recommended(results: Record, arms: list[Arm]) -> str | None:
+    ranked = ranking(results, arms)
+    return ranked[0].arm.name if is_useful(results, ranked) and not _tied_with(ranked) else None
+
+
+def is_useful(results: Record, ranked: list[Candidate]) -> bool:
     return _beats_the_constant(ranked, Score.of(results["config"]), ranked_yardsticks(results))
+
+
+def _tied_with(ranked: list[Candidate]) -> Candidate | None:
+    """Early stopping alone, or the runner-up to that, if the lead over it is within the seeds' spread."""
+    best, *others = ranked
+    rival = next((each for each in others if not each.arm.spec), next(iter(others), None))
+    is_tied = rival and len(best.values) > 1 and abs(best.mean - rival.mean) <= max(best.spread, rival.spread)
+    return rival if is_tied else None
 
 
 def _beats_the_constant(ranked: list[Candidate], score: Score, yardsticks: Sequence[Entry]) -> bool:
@@ -93,6 +106,7 @@ def ranking(results: Record, arms: list[Arm]) -> list[Candidate]:
         ):
             label = arm.name if arm.has_a_goal or arm.keeps_best else f"{arm.name}, stopped early"
             records = runs if arm.has_a_goal else [run["best"] for run in runs]
+            label += "" if all(each.get("has_acted", True) for each in records) else ", before its penalty"
             candidates.append(Candidate(label, records, score.values(records), arm))
     return sorted(candidates, key=lambda candidate: (score.sign * candidate.mean, not candidate.is_baseline))
 
@@ -111,6 +125,13 @@ def verdict(ranked: list[Candidate], score: Score, yardsticks: Sequence[Entry] =
     best = ranked[0]
     if not _beats_the_constant(ranked, score, yardsticks):
         return [*_against_yardsticks(best, yardsticks, score), "No network is recommended."]
+    if tied := _tied_with(ranked):
+        return [
+            *_against_yardsticks(best, yardsticks, score),
+            f"No arm is recommended. {best.arm.name} leads {tied.arm.name} by "
+            f"{abs(best.mean - tied.mean):.2g}, which is within the seeds' spread of "
+            f"{max(best.spread, tied.spread):.2g}.",
+        ]
     lines = [
         *_against_yardsticks(best, yardsticks, score),
         f"Recommended: {best.label}, with the best {score.label} of the arms, {best.mean:.3g}.",

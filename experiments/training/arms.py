@@ -20,6 +20,7 @@ from .specs import (
     Spec,
     classes_in,
     expanded,
+    loaded,
     namespaces,
     parser_for,
     prefixed,
@@ -203,7 +204,7 @@ class Penalised(Arm):
 
     def _class_of(self, key: str) -> type:
         part = self.spec.get(key)
-        return (resolved(part["class_path"]) if isinstance(part, dict) else None) or object
+        return (loaded(part["class_path"]) if isinstance(part, dict) else None) or object
 
     @property
     def reads_the_graph(self) -> bool:  # type: ignore[override]

@@ -23,7 +23,7 @@ from ..results import plots, report, winner
 from ..results.board import write_means
 from ..results.outcome import Comparison
 from ..results.store import Store, default_folder, earlier_settings
-from ..results.verdict import Score, ranking, recommends
+from ..results.verdict import Score, ranking, recommended
 from . import preflight, tuning
 from .arms import Arm
 from .models import code_digest, has_own_steps
@@ -107,7 +107,7 @@ def run_comparison(
     elif first_rank and winner.has_model(store.folder):
         fresh = try_a_step(problem, Arm("none", {}), options) if has_own_steps(sample) else sample
         trained = winner.with_weights(fresh, store.folder)
-    best = ranked[0].arm.name if recommends(store.results, ranked) else None
+    best = recommended(store.results, arms)
     return Comparison(store.results["runs"], best, store.folder, text.lstrip(), trained)
 
 

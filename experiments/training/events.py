@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
@@ -60,23 +59,6 @@ def fit(trainer: Trainer, module: LightningModule, **data: Any) -> None:
         raise
     except MisconfigurationException as error:
         raise UserError(f"Lightning refuses this set-up: {error}") from None
-
-
-@contextmanager
-def as_in_validation(module: LightningModule) -> Iterator[None]:
-    """In eval mode, with nothing logged."""
-    trainer, modes = module.trainer, {part: part.training for part in module.modules()}
-    stage, loggers = trainer.state.stage, trainer.loggers
-    module.eval()
-    trainer.validating = True  # a DataModule's transfer hooks ask this before they augment
-    trainer.loggers = [DummyLogger() for _ in loggers]
-    try:
-        yield
-    finally:
-        trainer.state.stage, trainer.loggers = stage, loggers
-        module.train(modes[module])  # an override may undo what its eval did
-        for part, mode in modes.items():
-            part.training = mode
 
 
 def log_histograms(logger: TensorBoardLogger, model: nn.Module, epoch: int) -> None:

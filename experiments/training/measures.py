@@ -13,13 +13,6 @@ class Predictions(NamedTuple):
     targets: np.ndarray
 
 
-class Evaluation(NamedTuple):
-    """Of one epoch. The other measures cost more, so only the reported epochs get them."""
-
-    metrics: dict[str, float]  # by "<kind>/<split>"
-    predictions: dict[str, Predictions]  # by split
-
-
 def _balanced_accuracy(outputs: np.ndarray, targets: np.ndarray) -> float:
     return metrics.recall_score(targets, outputs.argmax(1), labels=np.unique(targets), average="macro")
 

@@ -1,12 +1,13 @@
 """The networks that --model can name."""
 
+import ast
 import copy
 import hashlib
-import inspect
 import math
 import sys
 import uuid
 from collections.abc import Callable
+from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
@@ -85,14 +86,31 @@ def code_digest(problem: BaseProblem, model: nn.Module, is_named: bool) -> str:
     if problem.factory is None:
         return "" if is_named else uuid.uuid4().hex
     total = hashlib.sha256()
-    own = Path(getattr(inspect.getmodule(problem.factory), "__file__", None) or ".").resolve()
-    names = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
-    files = {Path(name).resolve() for name in names if isinstance(name, str) and "-packages" not in name}
-    for file in sorted(files | {own}):
-        if file.is_file() and (file.is_relative_to(own.parent) or file.is_relative_to(Path.cwd())):
-            total.update(file.read_bytes())
+    sources: dict[str, bytes] = {}
+    for name in (getattr(problem.factory, "__module__", ""), problem.settings.data.rpartition(".")[0]):
+        _add_sources(name, sources, is_first=True)
+    for name in sorted(sources):
+        total.update(sources[name])
     feed(total.update, {name: p for name, p in model.state_dict().items() if not nn.parameter.is_lazy(p)})
     return total.hexdigest() if is_named else uuid.uuid4().hex
+
+
+def _add_sources(name: str, sources: dict[str, bytes], is_first: bool = False) -> None:
+    """A module's, and those of the user's own that it imports. Whoever called `compare` has no part."""
+    module = sys.modules.get(name)
+    file = Path(getattr(module, "__dict__", {}).get("__file__") or "").resolve()
+    is_own = is_first or not any(
+        file.is_relative_to(Path(each).resolve()) for each in (sys.prefix, sys.base_prefix)
+    )
+    if name in sources or file.suffix != ".py" or not is_own or name.startswith("torchreg"):
+        return
+    sources[name] = file.read_bytes()
+    for node in ast.walk(ast.parse(sources[name])):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            origin = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or "")
+            origin = origin and resolve_name(origin, getattr(module, "__package__", None))
+            for imported in (origin, *(f"{origin}.{alias.name}".lstrip(".") for alias in node.names)):
+                _add_sources(imported, sources)
 
 
 def is_built_in(name: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from lightning import seed_everything
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from ..config import Settings
+from ..config import COLUMN_FLAGS, Settings
 from ..data import is_own, load_source
 from ..data.loaders import Loaders
 from ..data.own import as_source, own_data
@@ -27,10 +27,7 @@ _FOR_OUR_LOADERS = (
     "batch_size",
     "image_size",
     "task",
-    "target",
-    "group",
-    "time",
-    "drop",
+    *COLUMN_FLAGS,
 )
 _EPOCHS = 50
 

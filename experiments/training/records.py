@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from lightning import Callback, LightningModule, Trainer
 from torch import nn
 
 import torchreg
-from torchreg.lightning import Constrain, KeepBest, Regularize
+from torchreg.lightning import Constrain, Curves, KeepBest, Regularize
 
-from ..data.problem import BaseProblem
-from ..results.verdict import Score
+from ..data.examples import listed
+from ..errors import UserError
 from ..results.winner import Weights, snapshot
 from .arms import Arm
 from .events import EpochLogger, log_histograms
-from .measures import Evaluation, measure_all
+from .learner import Learner
 
 Run = dict[str, Any]
 
@@ -24,44 +24,79 @@ _TRACED_STEPS, _HISTOGRAMS = 100, 20
 _OURS = ("penalty", "constraint")
 
 
+class Epoch(NamedTuple):
+    number: int
+    metrics: dict[str, float]  # by "<kind>/<split>"
+    weights: Weights
+    has_acted: bool  # whether the arm's penalty had
+
+
 class Recorder(Callback):
-    """Measures each epoch. If it `keeps` "best" or "last", it has the weights of that epoch."""
+    """Notes each epoch's point of the curves, and keeps the weights of the best epoch."""
 
     def __init__(
         self,
         model: nn.Module,
-        evaluate: Callable[[list[str]], Evaluation],
-        splits: list[str],
-        score: Score,
-        on_epoch: Callable[[], None],
-        keeps: Literal["best", "last"] | None,
+        curves: Curves,
         callback: Regularize | Constrain | KeepBest | None,
+        waits: bool,
+        monitor: str | None,
+        sign: int,
+        on_epoch: Callable[[], None],
     ) -> None:
-        self.model, self._evaluate, self._splits, self._on_epoch = model, evaluate, splits, on_epoch
-        self._score, self._keeps, self._callback = score, keeps, callback
+        """`waits` says that the penalty starts late. `sign` makes a better score the lower one."""
+        self.model, self._curves, self._callback = model, curves, callback
+        self._monitor, self._sign, self._on_epoch = monitor, sign, on_epoch
         self.history: dict[str, list[float]] = {}
-        self.diverged = False
-        self.epochs = self.best_epoch = 0
-        self.best = self.last = Evaluation({}, {})
-        self.weights: Weights | None = None
+        self.diverged, self._of_training = False, set[str]()
+        self.epochs, self._acted_at = 0, math.inf if waits else 0
+        self.best: Epoch | None = None
+        self.last: Epoch | None = None
+
+    def _metrics(self, scores: dict[str, dict[str, float]]) -> dict[str, float]:
+        return {
+            f"{kind}/{short}": scores[split][kind]
+            for kind in ("loss", "accuracy")
+            for split, short in (("train", "train"), ("validation", "val"), ("test", "test"))
+            if split in scores and kind in scores["train"]
+        }
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._limit = _BLOW_UP * abs(self._evaluate(["train"]).metrics["loss/train"])
+        self._limit = _BLOW_UP * abs(self._curves.measure()["train"]["loss"])
+
+    def on_train_batch_end(self, trainer: Trainer, *others: Any) -> None:
+        if (
+            self._acted_at == math.inf
+            and self._callback
+            and any(each.strength for each in self._callback.handles)
+        ):
+            self._acted_at = trainer.global_step
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics = (evaluation := self._evaluate(self._splits)).metrics
+        points, logged = self._curves.state_dict()["points"], trainer.callback_metrics
+        is_validated = bool(points) and points[-1]["step"] == trainer.global_step
+        metrics = self._metrics(points[-1]["scores"] if is_validated else self._curves.measure())
+        if self._monitor and is_validated:
+            if self._monitor not in logged:
+                names = listed(
+                    [name for name in logged if not name.startswith(_OURS) and name not in self._of_training]
+                )
+                raise UserError(
+                    f"validation_step does not log {self._monitor!r}. It logs: {names or 'nothing'}."
+                )
+            metrics["monitor/val"] = float(logged[self._monitor])
         self.diverged = not (
             all(map(math.isfinite, metrics.values())) and metrics["loss/train"] <= self._limit
         )
         if self.diverged:
-            trainer.should_stop, self.last = True, Evaluation({}, {})
+            trainer.should_stop, self.last = True, None
             return
-        self.epochs, self.last, tag = self.epochs + 1, evaluation, f"{self._score.kind}/val"
-        if self.epochs == 1 or self._score.sign * (metrics[tag] - self.best.metrics[tag]) < 0:
-            self.best_epoch, self.best = self.epochs, evaluation
-        if self._keeps == "last" or (self._keeps == "best" and self.best is evaluation):
-            self.weights = snapshot(self.model)
-        own = {key: value for key, value in trainer.callback_metrics.items() if not key.startswith(_OURS)}
+        self.epochs += 1
+        self.last = Epoch(self.epochs, metrics, {}, self._acted_at < trainer.global_step)
+        if self.best is None or self._rank(self.last) < self._rank(self.best):
+            self.best = self.last._replace(weights=snapshot(self.model))
+        is_own = not isinstance(pl_module, Learner)
+        own = {key: value for key, value in logged.items() if is_own and not key.startswith(_OURS)}
         own = {
             f"logged/{key}": value for key, value in own.items() if value.numel() == 1 and value.isfinite()
         }
@@ -73,6 +108,14 @@ class Recorder(Callback):
             if self.epochs % max(1, (trainer.max_epochs or 0) // _HISTOGRAMS) == 0:
                 log_histograms(trainer.logger, self.model, self.epochs)
         self._on_epoch()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._of_training = self._of_training or set(trainer.callback_metrics)
+
+    def _rank(self, epoch: Epoch) -> tuple[bool, float]:
+        """An epoch before the penalty began is the plain run's, so it counts only if there is no other."""
+        value = epoch.metrics.get("monitor/val" if self._monitor else "loss/val")
+        return not epoch.has_acted, math.inf if value is None else self._sign * value
 
     def _penalty_metrics(self) -> dict[str, float]:
         if not (isinstance(self._callback, Regularize | Constrain) and self._callback.handles):
@@ -87,17 +130,15 @@ class Recorder(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """With `keep_best`, the run's result is the model that it leaves."""
-        if (
-            self._callback is not None
-            and self._callback.keep_best
-            and self._callback.handles
-            and not self.diverged
-        ):
-            (handle := self._callback.handles[0]).load_best()
-            kept = handle.state_dict()["best"]["kept"]
-            self.best = self.last = self._evaluate(self._splits)
-            self.best_epoch = math.ceil(self.epochs * kept["step"] / handle.step) if kept else self.epochs
-            self.weights = snapshot(self.model) if self._keeps else None
+        if self.last is None:
+            return
+        if not (self._callback and self._callback.keep_best and self._callback.handles):
+            self.last = self.last._replace(weights=snapshot(self.model))
+            return
+        (handle := self._callback.handles[0]).load_best()
+        step = (handle.state_dict()["best"]["kept"] or {"step": handle.step})["step"]
+        number, metrics = math.ceil(self.epochs * step / handle.step), self._metrics(self._curves.measure())
+        self.best = self.last = Epoch(number, metrics, snapshot(self.model), self._acted_at < step)
 
 
 class StrengthTrace(Callback):
@@ -120,13 +161,14 @@ class StrengthTrace(Callback):
                     self.strengths.setdefault(key.removesuffix("/strength"), []).append(value)
 
 
-def record(arm: Arm, seed: int, curves: Recorder, trace: StrengthTrace | None, problem: BaseProblem) -> Run:
-    def scores(evaluation: Evaluation) -> dict[str, float | None]:
-        kinds = ("loss", "accuracy", "monitor") if problem.settings.monitor else ("loss", "accuracy")
-        tags = [(kind, split) for kind in kinds for split in ("train", "val", "test")]
-        found = {f"{split}_{kind}": evaluation.metrics.get(f"{kind}/{split}") for kind, split in tags}
-        return found | measure_all(problem.task, evaluation.predictions)
-
+def record(
+    arm: Arm, seed: int, curves: Recorder, trace: StrengthTrace | None, scores: Callable[[Epoch | None], Run]
+) -> Run:
+    best = curves.best and {
+        "epoch": curves.best.number,
+        "has_acted": curves.best.has_acted,
+        **scores(curves.best),
+    }
     run = {
         "arm": arm.name,
         "seed": seed,
@@ -135,7 +177,7 @@ def record(arm: Arm, seed: int, curves: Recorder, trace: StrengthTrace | None, p
         "epochs": curves.epochs,
         **scores(curves.last),
         "sparsity": None if curves.diverged else torchreg.sparsity(curves.model),
-        "best": {"epoch": curves.best_epoch, **scores(curves.best)} if curves.epochs else None,
+        "best": best,
         "history": curves.history,
     }
     return run | {"auto": {"steps": trace.steps, "strengths": trace.strengths}} if trace else run

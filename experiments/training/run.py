@@ -1,28 +1,34 @@
 """One run of one arm, through Lightning."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import copy
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
-from torchreg.lightning import Regularize
+from torchreg.lightning import Curves, Regularize
 
 from ..data.problem import BaseProblem
 from ..data.splits import Problem, Splits
+from ..errors import UserError
 from ..results.verdict import Score
 from ..results.winner import Weights
 from .arms import Arm
 from .events import QUIET, EpochLogger, fit, logger_in, scratch_logger
-from .learner import Learner
+from .learner import Learner, predictions_of
+from .measures import measure_all
 from .models import add_dropout, build_model, has_own_steps
-from .own_steps import OwnSteps
-from .records import Recorder, Run, StrengthTrace, record
+from .records import Epoch, Recorder, Run, StrengthTrace, record
 
 
 class Trained(NamedTuple):
@@ -39,22 +45,14 @@ def train(
     on_epoch: Callable[[], None],
 ) -> Trained:
     """Without a folder this is a tuning trial, which keeps nothing and never sees the test set."""
-    fitting, settings = _Fitting(problem, arm, seed, options), problem.settings
-    curves = Recorder(
-        fitting.model,
-        fitting.evaluate,
-        ["train", "val"] if folder is None else ["train", "val", "test"],
-        Score.of(vars(settings)),
-        on_epoch,
-        keeps=None if seed != settings.seeds[0] else "last" if arm.has_a_goal else "best",
-        callback=fitting.callback,
-    )
+    fitting, settings = _Fitting(problem, arm, seed, options, has_test=folder is not None), problem.settings
+    recorder = fitting.recorder(on_epoch)
     trace = (
         StrengthTrace(fitting.callback) if arm.is_auto and isinstance(fitting.callback, Regularize) else None
     )
     logger = None if folder is None else logger_in(folder, EpochLogger)
-    fitting.fit([trace, curves], logger)
-    run = record(arm, seed, curves, trace, problem)
+    with fitting.fitted([trace, recorder], logger):
+        run = record(arm, seed, recorder, trace, fitting.scores) | {"verdict": fitting.curves.report()}
     if logger is not None:
         logger.experiment.add_custom_scalars(
             {
@@ -78,57 +76,106 @@ def train(
         for tag, value in final.items():
             logger.experiment.add_scalar(tag, value, run["epochs"])
         logger.finalize("success")
-    return Trained(run, curves.weights)
+    ranked = recorder.last if arm.has_a_goal else recorder.best
+    return Trained(run, ranked.weights if ranked and seed == settings.seeds[0] else None)
 
 
 def try_a_step(problem: BaseProblem, arm: Arm, options: dict[str, Any]) -> nn.Module:
     """Only training shows what a module's own optimizers and batches allow, and builds all its layers."""
     alone = {key: value for key, value in options.items() if key not in ("strategy", "num_nodes", "devices")}
-    fitting = _Fitting(
-        problem, arm, 0, alone | {"limit_val_batches": 1, "min_epochs": None, "min_steps": None}
-    )
-    splits = [] if arm.spec else ["val"]
-    fitting.fit(
-        [
-            LambdaCallback(
-                on_train_batch_end=lambda trainer, *others: setattr(trainer, "should_stop", True),
-                on_train_epoch_end=lambda *others: fitting.evaluate(splits),
-            )
-        ]
-    )
-    fitting.module.trainer = None
+    brief = {"limit_val_batches": 1, "check_val_every_n_epoch": 1, "min_epochs": None, "min_steps": None}
+    fitting = _Fitting(problem, arm, 0, alone | brief, has_test=False)
+    stop = LambdaCallback(on_train_batch_end=lambda trainer, *others: setattr(trainer, "should_stop", True))
+    with fitting.fitted([stop, fitting.recorder(lambda: None)]):
+        fitting.module.trainer = None
     return fitting.model
 
 
 class _Fitting:
-    def __init__(self, problem: BaseProblem, arm: Arm, seed: int, options: dict[str, Any]) -> None:
-        model, data, settings = ready_model(problem, seed), problem.splits(seed), problem.settings
+    """A module, a data module, callbacks and a fit."""
+
+    def __init__(
+        self, problem: BaseProblem, arm: Arm, seed: int, options: dict[str, Any], has_test: bool
+    ) -> None:
+        model, settings, loss = ready_model(problem, seed), problem.settings, None
+        self._data: Any = problem.splits(seed)
         if arm.spec.get("dropout"):
             add_dropout(model, arm.spec["dropout"])
         self.module: LightningModule
         if isinstance(model, LightningModule) and has_own_steps(model):
-            self.module = model
-            self.evaluate = OwnSteps(model, data, settings.monitor, options.get("precision")).evaluate
+            self.module, self._monitor = model, settings.monitor
+            loss = _training_loss if model.automatic_optimization else None
+            if self._monitor and not is_overridden("validation_step", model):
+                raise UserError(f"--monitor needs a validation_step, and {type(model).__name__} has none.")
         else:
-            assert isinstance(data, Splits)
-            self.module = learner = Learner(model, data, arm.spec.get("label_smoothing", 0.0))
-            self.evaluate = learner.evaluate
-        self.model, self._data = model, data
+            self.module = learner = Learner(model, self._data, arm.spec.get("label_smoothing", 0.0))
+            self._monitor = settings.monitor and learner.monitor
+        self.model, self._arm, self._problem = model, arm, problem
+        self._splits = ["val", "test"] if has_test else ["val"]
         self.callback = arm.callback(model, prefix="" if self.module is model else "model.")
-        self._options: dict[str, Any] = QUIET | {"max_epochs": settings.epochs, "num_sanity_val_steps": 0}
-        self._options |= options
-
-    def fit(self, watchers: list[Callback | None], logger: TensorBoardLogger | None = None) -> None:
-        defaults: dict[str, Any] = (
+        test = self._data.evaluation_batches("test") if has_test else None
+        self.curves = Curves(None, loss=loss, test=test, verbose=False)
+        own = (
             {"log_every_n_steps": 0, "use_distributed_sampler": False}
             if isinstance(self._data, Splits)
             else {}
         )
-        callbacks = [each for each in (self.callback, *watchers) if each is not None]
+        self._options = QUIET | own | {"max_epochs": settings.epochs, "num_sanity_val_steps": 0} | options
+
+    def recorder(self, on_epoch: Callable[[], None]) -> Recorder:
+        sign = Score.of(vars(self._problem.settings)).sign
+        return Recorder(
+            self.model, self.curves, self.callback, self._arm.is_auto, self._monitor, sign, on_epoch
+        )
+
+    @contextmanager
+    def fitted(
+        self, watchers: list[Callback | None], logger: TensorBoardLogger | None = None
+    ) -> Iterator[None]:
+        callbacks, options = [self.callback, self.curves, *watchers], self._options
+        if self._monitor and self._arm.keeps_best:  # it writes nothing, and tells keep_best what to choose by
+            mode = self._problem.settings.monitor_mode or "min"
+            callbacks.append(ModelCheckpoint(monitor=self._monitor, mode=mode, save_top_k=0))
+            options = options | {"enable_checkpointing": True}
         needs_one = logger is None and self.module is self.model
         with scratch_logger() if needs_one else nullcontext(logger or False) as used:
-            trainer = Trainer(logger=used, callbacks=callbacks, **defaults | self._options)
-            fit(trainer, self.module, datamodule=self._data)
+            self._trainer = Trainer(logger=used, callbacks=list(filter(None, callbacks)), **options)
+            fit(self._trainer, self.module, datamodule=self._data)
+            vars(self.module).update(
+                setup=lambda stage: None, configure_model=lambda: None
+            )  # they build layers
+            yield
+            del self.module.setup, self.module.configure_model
+
+    def scores(self, epoch: Epoch | None) -> Run:
+        """Those of its curves, and the measures that cost too much to take in each epoch."""
+        metrics, predictions = dict(epoch.metrics) if epoch else {}, {}
+        for split in self._splits if epoch and epoch.weights else ():
+            self.model.load_state_dict(epoch.weights)  # type: ignore[union-attr]
+            data = copy.copy(self._data)
+            vars(data)["val_dataloader"] = vars(data)["predict_dataloader"] = partial(
+                data.evaluation_batches, split
+            )
+            if isinstance(self.module, Learner):
+                batches: Any = self._trainer.predict(self.module, datamodule=data)
+                predictions[split] = predictions_of(self._data, *map(torch.cat, zip(*batches, strict=True)))
+            if self._monitor:
+                logged = self._trainer.validate(self.module, datamodule=data, verbose=False)
+                metrics[f"monitor/{split}"] = logged[0][self._monitor]
+        kinds = ("loss", "accuracy", "monitor") if self._monitor else ("loss", "accuracy")
+        found = {
+            f"{split}_{kind}": metrics.get(f"{kind}/{split}")
+            for kind in kinds
+            for split in ("train", "val", "test")
+        }
+        return found | measure_all(self._problem.task, predictions)
+
+
+def _training_loss(module: LightningModule, batch: object) -> object:
+    takes_an_index = len(inspect.signature(module.training_step).parameters) > 1
+    output = module.training_step(*((batch, 0) if takes_an_index else (batch,)))
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return math.nan if loss is None else loss
 
 
 def ready_model(problem: BaseProblem, seed: int) -> nn.Module:

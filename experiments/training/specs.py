@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import sys
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -52,6 +53,11 @@ def namespaces(penalty: Any) -> Iterator[Any]:
     yield penalty
     for part in penalty.get("init_args.penalties") or ():
         yield from namespaces(part)
+
+
+def loaded(path: str) -> type | None:
+    """It imports nothing, so the path may come from a stored folder."""
+    return resolved(path) if path.rpartition(".")[0] in sys.modules and ":" not in path else None
 
 
 def resolved(path: str) -> type | None:

@@ -48,7 +48,7 @@ def test_a_folder_in_use_is_refused(compare, refusal):
     Path("out/curves.png").unlink()
     results = compare("--only=[none]")
     assert "other settings (lr)" in refusal("--only=[none]", "--lr=0.1")
-    Path("out/results.json").write_text(json.dumps(results | {"format": 2}))
+    Path("out/results.json").write_text(json.dumps(results | {"format": 3}))
     assert "Upgrade torchreg" in refusal("--only=[none]")
 
 

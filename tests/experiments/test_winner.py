@@ -102,7 +102,7 @@ def test_a_yardstick_that_wins_is_named_first(compare, capsys):
     constant, linear, trees = results["yardsticks"]
     assert constant["test_rmse"] == pytest.approx(0.5, rel=0.02) == linear["test_rmse"]
     assert trees["test_rmse"] < 0.2
-    assert "\n\nscikit-learn's boosted trees beat every arm" in capsys.readouterr().out
+    assert "\nscikit-learn's boosted trees beat every arm" in capsys.readouterr().out
 
 
 def test_a_stored_model_gives_its_stored_predictions(predict):

@@ -9,7 +9,7 @@ from .._core.model.wrappers import unwrap
 from .._core.stored import CURVES_FORMAT
 from ..validation.board import exists, unused
 from ..validation.curves import Curves
-from ..validation.held_out import HeldOut
+from ..validation.held_out import HeldOut, as_drawn
 from .callbacks import Hosted
 
 
@@ -66,6 +66,12 @@ class Drawing(Hosted):
             if self._curves
             else self._saved or {"format": CURVES_FORMAT, "points": []}
         )
+
+    def measure(self) -> dict[str, dict[str, float]]:
+        """During training: each split's numbers for the model as it is. It adds no point."""
+        if self._curves is None:
+            raise ValueError("Training has not begun.")
+        return {name: as_drawn(split.check()) for name, split in self._curves._splits.items()}
 
     def report(self) -> str:
         """As `torchreg.Curves.report`."""
