@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,15 @@ from ..tensors import under_transform, with_adjoint
 from .convolution import Convolution, frequency_grid, tap_positions
 
 State = dict[str, Tensor]
+
+
+class Estimate(NamedTuple):
+    """σ and its singular vectors, for each matrix of an operator's batch."""
+
+    sigma: Tensor
+    left: Tensor
+    right: Tensor
+    state: State  # the one that it was measured in
 
 
 class Operator(ABC):
@@ -38,8 +48,12 @@ class Operator(ABC):
         """z and y."""
 
     @abstractmethod
-    def pairing(self, left: Tensor, right: Tensor, sigma: Tensor, state: State) -> Tensor:
+    def pairing(self, left: Tensor, right: Tensor, state: State) -> Tensor:
         """left·B·rightᴴ, which is σ at the top singular vectors, as a function of the weight."""
+
+    def top(self, found: Estimate) -> Estimate:
+        """What `pairing` needs of an iteration's result. Its first axis is over the joined operators."""
+        return found
 
     def climb(self, left: Tensor, right: Tensor, state: State) -> State:
         """The updates to whatever the state holds besides the vectors."""
@@ -78,7 +92,7 @@ class Matrix(Operator):
         z = torch.matmul(x, matrix)
         return z, torch.matmul(z, matrix.mH)
 
-    def pairing(self, left: Tensor, right: Tensor, sigma: Tensor, state: State) -> Tensor:
+    def pairing(self, left: Tensor, right: Tensor, state: State) -> Tensor:
         return (left @ self.weight @ right.mH).real.sum()
 
 
@@ -99,7 +113,7 @@ class FiniteConvolution(Operator):
         z, adjoint = with_adjoint(self._apply, x, self.weight.detach())
         return z, adjoint(z)
 
-    def pairing(self, left: Tensor, right: Tensor, sigma: Tensor, state: State) -> Tensor:
+    def pairing(self, left: Tensor, right: Tensor, state: State) -> Tensor:
         return (self._apply(left, self.weight) * right.conj()).real.sum()
 
 
@@ -111,15 +125,14 @@ class UnboundedConvolution(Operator):
 
     direct_size = 32
     tolerance = 1e-3
+    _phases_at: Tensor | None = None
 
     def __init__(self, convolution: Convolution, weight: Tensor) -> None:
         self.convolution, self.weight = convolution, convolution.polyphase(weight)
         self._kernels = [self.weight.detach().flatten(2)]
         constants = _probe_layout.__wrapped__ if under_transform() else _probe_layout
         layout = constants(tuple(convolution.taps), weight.dtype, weight.device)
-        self.grid, self.lowest, self.highest, self.positions, self.backwards, self.curvature, self.one = (
-            layout
-        )
+        self.grid, self.lowest, self.highest, self.positions, self.strides, self.one = layout
         self.block_shape = (len(self.weight), len(self.grid), *_block_shape(self.weight.shape[1], 4))
         self.likeness = self.weight.shape, tuple(convolution.taps)
         self.workspace = math.prod(self.block_shape[:-1]) * max(self.weight.shape[1:3]) * len(self.positions)
@@ -133,44 +146,49 @@ class UnboundedConvolution(Operator):
         vectors = fixed_block(self.block_shape, self.weight.dtype.to_complex(), self.weight.device)
         return {"vectors": vectors, "frequencies": self.grid.expand(len(self.weight), -1, -1)}
 
-    def _phases(self, state: State) -> Tensor:
-        return torch.polar(self.one, state["frequencies"] @ self.positions.T)[:, :, None, None]
+    def _phases(self, state: State) -> tuple[Tensor, Tensor]:
+        """Of each probe and tap, and their conjugates. An iteration asks for them several times."""
+        if self._phases_at is not state["frequencies"]:
+            self._phases_at = state["frequencies"]
+            phases = torch.polar(self.one, self._phases_at @ self.positions.T)
+            self._last_phases = phases, phases.conj().resolve_conj()
+        return self._last_phases
 
     def _per_tap(self, x: Tensor) -> Tensor:
         return _real_product(x, self._kernels).unflatten(-1, self.weight.shape[2:])
 
     def gram(self, x: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        phases = self._phases(state)
+        phases, conjugates = (each[:, :, None, None] for each in self._phases(state))
         z = (self._per_tap(x) * phases).sum(-1)
         return z, _real_product(
-            (z[..., None] * phases.conj()).flatten(-2), [kernel.mT for kernel in self._kernels]
+            (z[..., None] * conjugates).flatten(-2), [kernel.mT for kernel in self._kernels]
         )
 
-    def pairing(self, left: Tensor, right: Tensor, sigma: Tensor, state: State) -> Tensor:
-        best, _, rows, columns = self.slope(left, right, sigma, state)
-        kernel = self.weight[best // len(self.grid)] if len(self.weight) > 1 else self.weight
-        return ((rows @ kernel.reshape(rows.shape[1], -1)) * columns).sum()
+    def pairing(self, left: Tensor, right: Tensor, state: State) -> Tensor:
+        kernel = self.weight[state["probe"][0] // len(self.grid)] if len(self.weight) > 1 else self.weight
+        return ((left[0] @ kernel.reshape(left.shape[-1], -1)) * right[0]).sum()
 
-    def slope(self, left: Tensor, right: Tensor, sigma: Tensor, state: State) -> tuple[Tensor, ...]:
-        """The best probe, its σ, and ∇σ by its group's kernel as rowsᵀ·columns, of rank 2."""
-        largest, best = sigma.flatten().max(0, keepdim=True)
-        left, right, frequency = (
-            t.flatten(0, 1)[best].flatten() for t in (left, right, state["frequencies"])
-        )
-        columns = right[:, None] * torch.polar(self.one, self.backwards @ frequency)
-        return (
-            best,
-            largest,
-            torch.view_as_real(left.resolve_conj()).T,
-            torch.view_as_real(columns.flatten()).T,
+    def top(self, found: Estimate) -> Estimate:
+        """Each layer's best probe. ∇σ by its group's kernel is leftᵀ·right, of rank 2."""
+        layers = len(self._kernels)
+        sigma, best = found.sigma.reshape(layers, -1).max(1, keepdim=True)
+
+        def at_best(tensor: Tensor) -> Tensor:
+            rows = tensor.reshape(layers, -1, tensor.shape[-1])
+            return rows.gather(1, best[..., None].expand(-1, 1, rows.shape[-1]))
+
+        left, right, conjugates = map(at_best, (found.left, found.right, self._phases(found.state)[1]))
+        columns = (right.mT * conjugates).flatten(1)
+        return Estimate(
+            sigma, torch.view_as_real(left[:, 0]).mT, torch.view_as_real(columns).mT, {"probe": best}
         )
 
     def climb(self, left: Tensor, right: Tensor, state: State) -> State:
         """One gradient step on ln|left·B(ω)·rightᴴ|, short enough not to overshoot a peak."""
-        per_tap = (self._per_tap(left) * right.conj()[..., None])[:, :, 0].sum(-2)
-        terms = per_tap * self._phases(state)[:, :, 0, 0]
-        slope = (terms / terms.sum(-1, keepdim=True)).imag @ self.backwards
-        moved = state["frequencies"].addcdiv(slope.nan_to_num(0.0, 0.0, 0.0), self.curvature)
+        terms = (right.conj() @ self._per_tap(left)[:, :, 0])[:, :, 0] * self._phases(state)[0]
+        shares = (terms / terms.sum(-1, keepdim=True)).imag.nan_to_num(0.0, 0.0, 0.0)
+        frequencies = state["frequencies"]
+        moved = frequencies.baddbmm(shares, self.strides.expand(len(shares), -1, -1))
         return {"frequencies": moved.clamp(self.lowest, self.highest)}
 
 
@@ -183,7 +201,7 @@ def _probe_layout(taps: tuple[int, ...], dtype: torch.dtype, device: torch.devic
         axes = sum(count > 1 for count in taps)
         curvature = torch.tensor([max(axes, 1) * max(count - 1, 1) ** 2 / 4 for count in taps])
         grid, positions = frequency_grid(counts), tap_positions(taps)
-        constants = grid, grid - reach, grid + reach, positions, -positions, curvature, torch.ones(())
+        constants = grid, grid - reach, grid + reach, positions, -positions / curvature, torch.ones(())
         return [constant.to(dtype).to(device) for constant in constants]
 
 

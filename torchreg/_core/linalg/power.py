@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,22 +9,13 @@ from torch import Tensor
 from ..kernels.device import on_host
 from ..tensors import in_float64, squared, under_transform
 from .effort import Effort
-from .operators import Matrix, Operator, State, fixed_block
+from .operators import Estimate, Matrix, Operator, State, fixed_block
 from .ritz import advance
 from .singular import singular_values
 
 _KRYLOV_DEPTH = 6
 _EXACT_ROWS = 16
 _BATCH_WORKSPACE = 1_250_000  # about 45 MB of temporaries, however deep the network
-
-
-class Estimate(NamedTuple):
-    """σ and its singular vectors, for each matrix of an operator's batch."""
-
-    sigma: Tensor
-    left: Tensor
-    right: Tensor
-    state: State  # the one that it was measured in
 
 
 def spectral_norms(
@@ -37,8 +27,8 @@ def spectral_norms(
     norms = []
     for name, op in operators.items():
         if name in estimates:
-            sigma, left, right, state = estimates[name]
-            norms.append(op.pairing(left, right, sigma, state))
+            _, left, right, state = estimates[name]
+            norms.append(op.pairing(left, right, state))
         else:
             norms.append(singular_values(op.weight)[0])
     return norms
@@ -64,8 +54,9 @@ def estimate(
     merged = [_merged([states[index] for index in batch]) for batch in batches]
     for _ in range(iterations):
         together, merged = refine(joined, merged)
+    tops = [op.top(found) for op, found in zip(joined, together, strict=True)]
     by_index: dict[int, tuple[Estimate, State]] = {}
-    for batch, found, state in zip(batches, together, merged, strict=True):
+    for batch, found, state in zip(batches, tops, merged, strict=True):
         figures = [tensor.chunk(len(batch)) if batch[1:] else [tensor] for tensor in found[:3]]
         shares = map(Estimate, *figures, _shares(found.state, len(batch)))
         by_index.update(zip(batch, zip(shares, _shares(state, len(batch)), strict=True), strict=True))

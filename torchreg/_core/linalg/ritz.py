@@ -29,27 +29,27 @@ def advance(xs: list[Tensor], ys: list[Tensor]) -> Iterator[Step]:
     pairs = [torch.cat([x, y], dim=-2).to(exact) for x, y in zip(xs, ys, strict=True)]
     grams = [(pair @ pair.mH).flatten(0, -3) for pair in pairs]
     together = torch.cat(grams)
-    sigmas, mixtures, recipes = _top_triple(together)
+    sigmas, mixtures, recipes = _top_triple(together, spans_everything)
     if not spans_everything:
         recipes = torch.cat([recipes, _next_block(together)], dim=1)
     counts = [len(gram) for gram in grams]
-    by_stack = [
-        found.split_with_sizes(counts) for found in (sigmas.to(dtype.to_real()), mixtures.to(dtype), recipes)
-    ]
+    sigmas = sigmas.to(dtype.to_real())
+    parts = sigmas, mixtures.to(dtype), recipes, sigmas < math.inf
+    by_stack = [part.split_with_sizes(counts) for part in parts]
     for x, pair, *found in zip(xs, pairs, *by_stack, strict=True):
-        sigma, mixture, recipe = (part.reshape(*x.shape[:-2], *part.shape[1:]) for part in found)
+        sigma, mixture, recipe, is_finite = (part.reshape(*x.shape[:-2], *part.shape[1:]) for part in found)
         rows = (recipe @ pair).to(dtype)
         left, moved = rows[..., :1, :], rows[..., 1:, :]
         # One diverged step must not spoil the state.
-        following = x if spans_everything else torch.where(sigma < math.inf, moved, x)
+        following = x if spans_everything else torch.where(is_finite, moved, x)
         yield from map(Step, sigma[..., 0, 0], left, mixture, following)
 
 
-def _top_triple(gram: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _top_triple(gram: Tensor, is_exact: bool) -> tuple[Tensor, Tensor, Tensor]:
     """σ, the right vector as a mixture of x·B, and the left vector as a mixture of [x; y]."""
     width = gram.shape[-1] // 2
     xy, yy = gram[:, :width, width:], gram[:, width:, width:]
-    top = _top_eigenvector(yy)
+    top = _top_eigenvector(yy, is_exact)
     stretch = (top @ yy @ top.mH).abs().sqrt().clamp_min(least := _tiny(gram) ** 0.5)
     # The norm of top·x·B. Where B vanishes, rounding alone decides this product, hence the floor.
     length = torch.maximum((top @ xy @ top.mH).abs(), 1e-6 * stretch).sqrt()
@@ -74,15 +74,20 @@ def _next_block(gram: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower, shifted, upper=False)
 
 
-def _top_eigenvector(gram: Tensor) -> Tensor:
+def _top_eigenvector(gram: Tensor, is_exact: bool) -> Tensor:
     """As a row. By repeated squaring, since `eigh` waits for the accelerator."""
-    for _ in range(3 if gram.shape[-1] > 1 else 0):
-        gram = gram / gram.abs().amax((1, 2), keepdim=True).clamp_min(_tiny(gram))
-        for _ in range(6):
+    squarings = 6 if gram.dtype.to_real() == torch.float64 else 5  # in a row, with no overflow
+    for _ in range((3 if is_exact else 2) if gram.shape[-1] > 1 else 0):
+        gram = _over_its_largest(gram)
+        for _ in range(squarings):
             gram = torch.bmm(gram, gram)
     best = gram.diagonal(dim1=-2, dim2=-1).real.argmax(-1)[..., None, None]
-    row = gram.take_along_dim(best, dim=-2)
-    return row / row.abs().amax(-1, keepdim=True).clamp_min(_tiny(gram))
+    return _over_its_largest(gram.gather(1, best.expand(-1, 1, gram.shape[-1])))
+
+
+def _over_its_largest(matrices: Tensor) -> Tensor:
+    largest = torch.linalg.vector_norm(matrices, math.inf, (1, 2), keepdim=True)
+    return matrices / largest.clamp_min(_tiny(matrices))
 
 
 def _tiny(like: Tensor) -> float:

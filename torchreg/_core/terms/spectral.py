@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ..kernels.batching import spans
 from ..linalg.convolution import Convolution
 from ..linalg.effort import Effort
-from ..linalg.operators import Matrix, Operator, UnboundedConvolution, operator_of
-from ..linalg.power import Estimate, estimate, spectral_norms
+from ..linalg.operators import Estimate, Matrix, Operator, UnboundedConvolution, operator_of
+from ..linalg.power import estimate, spectral_norms
 from ..model.layouts import CONVOLUTIONS, DENSE
 from ..model.sites import Site, Sites
 from ..model.stock import refuse_own_forward, refuse_stack
@@ -117,8 +117,7 @@ class Spectra:
     def _add_peak(
         self, operator: UnboundedConvolution, found: Estimate, target: Tensor, factor: Scalar
     ) -> None:
-        _, sigma, rows, columns = operator.slope(found.left, found.right, found.sigma, found.state)
-        rows, alpha = self._scaled(rows, sigma, factor)
+        (rows, alpha), columns = self._scaled(found.left[0], found.sigma, factor), found.right[0]
         is_as_stored = operator.weight.shape[1] == len(target) and max(operator.convolution.phases) == 1
         if is_as_stored and target.is_contiguous() and target.dtype == rows.dtype:
             target.view(len(target), -1).addmm_(rows.T, columns, alpha=alpha)
