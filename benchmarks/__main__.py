@@ -11,6 +11,7 @@ from .certified import cost_table
 from .fine_tune import fine_tune_table
 from .models import MODELS
 from .outputs import outputs_table
+from .scaling import reading_table, sum_table
 from .steps import SETUPS, step_table
 from .timing import extra_bytes, ratios
 from .whole_run import large_run_table, memory_table, mlp_run_table
@@ -20,6 +21,8 @@ _OTHERS = {
     "large_runs": large_run_table,
     "fine_tune": fine_tune_table,
     "memory": memory_table,
+    "sum": sum_table,
+    "tables": reading_table,
     "outputs": outputs_table,
     "certified": cost_table,
 }

@@ -1,4 +1,4 @@
-"""One measured effect for each recipe on activations, and cautious decay beside plain decay."""
+"""One measured effect for each recipe, and cautious decay beside plain decay."""
 
 import warnings
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from .suite import data, networks, training
 from .suite.tasks import QUICK, TASKS
 
 _SEEDS = (10, 11, 12)
+_FOLDS = 5
 _DECAYS = (0.05, 0.16, 0.5, 1.6, 5.0)
 
 Figures = dict[str, float]
@@ -57,6 +58,54 @@ def confidence_penalty(seed: int, is_on: bool) -> Figures:
     return {"test loss": training.loss(model, test).item(), "accuracy, %": 100 * accuracy.item()}
 
 
+def _line(
+    seed: int, smoothing: float = 0.0, call: str = "", fold: int | None = None
+) -> tuple[nn.Module, str, data.Examples]:
+    """The line on the digits, its report's call, and the test set. With a call, a refit on all the data."""
+    train, val, test = data.digits(seed)
+    x, y = (torch.cat(pair) for pair in zip(train, val, strict=True))
+    if fold is not None:
+        is_held = torch.arange(len(x)) % _FOLDS == fold
+        train, val = (x[~is_held], y[~is_held]), (x[is_held], y[is_held])
+    train, model = (x, y) if call else train, networks.dense(64, 10)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
+    handle = None if call else torchreg.regularize(model, optimizer, [val], training.loss, keep_best=True)
+    exec(call, {"torchreg": torchreg, "model": model, "optimizer": optimizer})
+    for rows in torch.randint(len(train[0]), (1000, 32)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(
+            model(train[0][rows]), train[1][rows], label_smoothing=smoothing
+        ).backward()
+        optimizer.step()
+        rates.step()
+    if handle is not None:
+        handle.load_best()
+        call = next(line.strip() for line in handle.report().splitlines() if "torchreg.attach" in line)
+    return model, call, test
+
+
+def _figures(models: list[nn.Module], test: data.Examples) -> Figures:
+    chances = torch.stack([model(test[0]).softmax(1) for model in models]).mean(0)
+    accuracy = (chances.argmax(1) == test[1]).float().mean().item()
+    return {"test loss": nn.functional.nll_loss(chances.log(), test[1]).item(), "accuracy, %": 100 * accuracy}
+
+
+def label_smoothing(seed: int, is_on: bool) -> Figures:
+    model, _, test = _line(seed, 0.05 * is_on)
+    return _figures([model], test)
+
+
+def refit(seed: int, is_on: bool) -> Figures:
+    model, call, test = _line(seed)
+    return _figures([_line(seed, call=call)[0] if is_on else model], test)
+
+
+def folds(seed: int, is_on: bool) -> Figures:
+    runs = [_line(seed, fold=fold) for fold in range(_FOLDS)] if is_on else [_line(seed)]
+    return _figures([model for model, *_ in runs], runs[0][2])
+
+
 def _rows(recipe: Callable[[int, bool], Figures]) -> None:
     def run(seed: int, is_on: bool) -> Figures:
         torch.manual_seed(seed)
@@ -85,7 +134,7 @@ def main() -> None:
     torch.set_flush_denormal(True)
     warnings.filterwarnings("ignore", ".*has flattened")  # too strong is part of the search
     print("| Recipe | Figure | Without | With |\n|---|---|---|---|")
-    for recipe in (sparse_autoencoder, z_loss, confidence_penalty):
+    for recipe in (label_smoothing, refit, folds, sparse_autoencoder, z_loss, confidence_penalty):
         _rows(recipe)
     print("\n| Task | Test loss of cautious decay over plain decay | Range |\n|---|---|---|")
     for name in QUICK:

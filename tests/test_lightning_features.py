@@ -1,4 +1,4 @@
-"""Beside Lightning's own callbacks and its Tuner. docs/support.md has a row for each."""
+"""Beside Lightning's own callbacks and its Tuner."""
 
 import pytest
 import torch

@@ -1,6 +1,7 @@
 """Each private part of PyTorch and Lightning that the source uses. A failure here names what moved."""
 
 import inspect
+from unittest import mock
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
@@ -50,7 +51,7 @@ def test_norm_layers_share_a_base():
     assert all(issubclass(cls, nn.modules.batchnorm._NormBase) for cls in (nn.BatchNorm2d, nn.InstanceNorm1d))
 
 
-def test_sharding_engines_leave_these_marks():
+def test_sharding_engines_leave_these_marks(tmp_path):
     from torch.distributed.fsdp import _common_utils
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -58,7 +59,12 @@ def test_sharding_engines_leave_these_marks():
         "_fsdp_wrapped_module",
         "_fsdp_flattened",
     )
-    assert "self._overlap_with_ddp" in inspect.getsource(ZeroRedundancyOptimizer.__init__)
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        parts = nn.Linear(1, 1).parameters(), torch.optim.SGD
+        assert ZeroRedundancyOptimizer(*parts, overlap_with_ddp=True, lr=0.1)._overlap_with_ddp
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_hooked_step_is_marked_and_runs_in_this_frame():
@@ -114,8 +120,33 @@ def test_a_compiled_function_keeps_the_original():
     assert issubclass(torch._dynamo.exc.Unsupported, torch._dynamo.exc.TorchDynamoException)
 
 
-def test_a_persistent_loader_keeps_one_iterator():
-    assert "self._iterator._reset(self)" in inspect.getsource(torch.utils.data.DataLoader.__iter__)
+def test_a_loader_s_iterators_share_a_base():
+    assert isinstance(
+        iter(torch.utils.data.DataLoader(range(4))), torch.utils.data.dataloader._BaseDataLoaderIter
+    )
+
+
+def test_a_module_lists_the_buffers_that_it_does_not_store():
+    (layer := nn.BatchNorm1d(1)).register_buffer("cache", torch.ones(1), persistent=False)
+    assert layer._non_persistent_buffers_set == {"cache"}
+
+
+def test_lightning_s_validation_loop_keeps_its_state_under_these_names():
+    class Watching(Task):
+        def validation_step(self, batch, index):
+            self.log("score", 1.0, batch_size=1)
+            loop = self.trainer.fit_loop.epoch_loop.val_loop
+            seen.append((loop._max_batches, loop._last_val_dl_reload_epoch, loop._trainer_fn, loop._stage))
+            assert [result.meta.name for result in loop._results.values()] == ["score"]
+
+        def val_dataloader(self):
+            return torch.utils.data.DataLoader(range(3))
+
+    seen, fitter = [], trainer(limit_val_batches=2, num_sanity_val_steps=0, val_check_interval=1)
+    fitter.fit(Watching())
+    assert seen[0] == ([2], 0, "fit", "validate")
+    stored = fitter._checkpoint_connector.dump_checkpoint(True)
+    assert "state_dict" in stored and "optimizer_states" not in stored
 
 
 def test_trainers_prepare_data_under_these_names():
@@ -129,7 +160,6 @@ def test_trainers_prepare_data_under_these_names():
     assert CombinedLoader([[1]], "max_size")._mode == "max_size"
     for name in ("_prepare_inputs", "_get_num_items_in_batch", "_get_output_dir"):
         assert callable(getattr(transformers.Trainer, name))
-    assert "self._trial = trial" in inspect.getsource(transformers.Trainer._hp_search_setup)
 
 
 def test_autograd_tells_whether_it_is_running():
@@ -182,11 +212,25 @@ def test_what_probes_and_copies_read_of_pytorch():
 
 def test_what_the_callbacks_read_of_accelerate_and_the_trainer(tmp_path):
     from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
 
     from tests import transformers_support
 
     fitter = transformers_support.trainer(tmp_path)
     fitter.args._n_gpu = 2
     assert fitter.args.n_gpu == 2
-    assert "self.get_batch_samples(" in inspect.getsource(type(fitter))
-    assert "_original_forward" in inspect.getsource(Accelerator.prepare_model)
+    fitter._hp_search_setup(trial := {"learning_rate": 0.1})
+    assert fitter._trial is trial
+    fitter.args._n_gpu = 0
+    with (
+        mock.patch.object(fitter, "get_batch_samples", wraps=fitter.get_batch_samples) as sampling,
+        mock.patch.object(fitter, "_run_epoch", wraps=fitter._run_epoch) as epochs,
+    ):
+        fitter.train()
+    assert sampling.call_count >= fitter.state.global_step > 0 and epochs.called
+    AcceleratorState._reset_state(True)
+    layer = Accelerator(mixed_precision="bf16", cpu=True).prepare_model(nn.Linear(1, 1))
+    AcceleratorState._reset_state(True)
+    assert (
+        layer(torch.ones(1)).dtype == torch.float32 and layer._original_forward.__func__ is nn.Linear.forward
+    )

@@ -1,4 +1,4 @@
-"""Each way in which the Trainer writes or reads a checkpoint. docs/support.md has a row for each."""
+"""Each way in which the Trainer writes or reads a checkpoint."""
 
 import os
 import shutil

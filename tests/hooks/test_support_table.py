@@ -1,4 +1,4 @@
-"""Every cell of the table in docs/support.md. test_step and test_optimum check the float64 run itself."""
+"""Each set-up that docs/support.md opens with. test_step and test_optimum check the float64 run itself."""
 
 from itertools import product
 
