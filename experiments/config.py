@@ -18,7 +18,11 @@ TORCHVISION_DATA = {"fashion-mnist": "FashionMNIST", "mnist": "MNIST", "cifar10"
 _PRESETS = Path(__file__).parent / "presets"
 _LIMITS = {"image_size": 2048, "lr": 1e30}
 _MOST_ARMS = 100
-_HIGHER_IS_BETTER = re.compile(r"(?i)^(?!.*(loss|err)).*(acc|auc|auroc|f1|precision|recall|r2|r²|iou|dice)")
+# A logged number declares no direction, so only these words, whole, may leave it out.
+_DIRECTIONS = dict.fromkeys(
+    ["acc", "accuracy", "auc", "auroc", "f1", "precision", "recall", "r2", "iou", "dice"], "max"
+)
+_DIRECTIONS |= dict.fromkeys(["loss", "err", "error", "mse", "rmse", "mae", "nll", "perplexity"], "min")
 _ADDED_AFTER_FORMAT_1 = (
     "auto",
     "target",
@@ -84,7 +88,7 @@ class Settings:
         "metric that your validation_step logs."
     )
     monitor_mode: Literal["min", "max"] | None = _flag(
-        "By default, max for a name such as accuracy, f1 or auc."
+        "It may be left out for a usual name, such as accuracy or loss."
     )
     trainer: dict[str, Any] = _flag("Options of Lightning's Trainer, as in --trainer.accelerator=gpu.")
 
@@ -200,6 +204,13 @@ def unknown_key(key: object, where: object, known: Sequence[str]) -> UserError:
     return UserError(f"Unknown key {key!r} in {where}. The keys are: {', '.join(known)}.")
 
 
+def _direction(monitor: str) -> Literal["min", "max"]:
+    words = re.findall(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])", monitor)
+    if not (found := {_DIRECTIONS.get(word.lower()) for word in words} - {None}):
+        raise UserError(f"Is a higher {monitor!r} better? Say so with --monitor-mode=max, or else min.")
+    return "min" if "min" in found else "max"  # as in dice_loss
+
+
 def _checked(settings: Settings) -> Settings:
     _check_arms(settings.arms)
     if settings.group and settings.time:
@@ -226,7 +237,7 @@ def _checked(settings: Settings) -> Settings:
     if settings.monitor_mode and not settings.monitor:
         raise UserError("monitor_mode needs a monitor. Name a metric with --monitor.")
     if settings.monitor and not settings.monitor_mode:
-        settings.monitor_mode = "max" if _HIGHER_IS_BETTER.search(settings.monitor) else "min"
+        settings.monitor_mode = _direction(settings.monitor)
     if not 0 <= settings.label_noise <= 1:
         raise UserError(f"label_noise is {settings.label_noise}. Give a share from 0 to 1, such as 0.2.")
     seeds = settings.seeds + (settings.tune_seeds if settings.tune else [])

@@ -9,8 +9,11 @@ import torch
 from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
 
+collect_ignore = ["device/simulated.py"]  # importing it adds a device to the whole process
 if os.environ.get("TORCHREG_SIMULATED_DEVICE"):  # tests/device/test_simulated.py sets it for a new process
     importlib.import_module("tests.device.simulated")
+else:
+    collect_ignore.append("device/on_device.py")
 
 settings.register_profile(
     "seeded",

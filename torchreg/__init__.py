@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from .pruning.compact import compact
     from .pruning.loading import load_compact
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "L1",
     "L2",

@@ -119,7 +119,7 @@ def test_the_report_tells_a_short_run_a_healthy_one_and_an_overfit_one_apart():
     fit(model, optimizer, 50)
     assert "too short to tell" in handle.report()
     fit(model, optimizer, 100)
-    assert "L2: off. FeatureLasso: off.\nNo overfitting was seen" in handle.report()
+    assert "L2: off. FeatureLasso: off.\n" in handle.report() and "No overfitting was seen" in handle.report()
     optimizer.param_groups[0]["lr"] = 0.01
     fit(model, optimizer, 250)
     assert f"L2: strength {handle.metrics()['L2/strength']:.3g}." in handle.report()

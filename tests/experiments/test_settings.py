@@ -109,3 +109,15 @@ def test_help_does_not_import_torch():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--tune" in done.stdout
     assert " torch\n" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("val/MulticlassF1Score", "max"), ("val_dice_loss", "min"), ("valAUC", "max")]
+)
+def test_a_usual_monitor_needs_no_direction(name, mode):
+    assert settings.parse([f"--monitor={name}"]).monitor_mode == mode
+
+
+@pytest.mark.parametrize("name", ["val_mcc", "val_jaccard_distance"])
+def test_any_other_monitor_needs_one(refusal, name):
+    assert "--monitor-mode" in refusal(f"--monitor={name}")

@@ -44,14 +44,9 @@ class Output(NamedTuple):
 
     def by_token(self, mask: Tensor | None) -> "Output":
         """A router of experts flattens the batch and the length."""
-        is_flat = (
-            mask is not None and mask.ndim > 1 and self.tensor.ndim == 2 and len(self.tensor) == mask.numel()
-        )
-        return (
-            self._replace(tensor=self.tensor.unflatten(0, mask.shape))
-            if is_flat and not self.sequences
-            else self
-        )  # type: ignore[union-attr]
+        if mask is None or mask.ndim < 2 or self.sequences or self.tensor.shape[:-1] != (mask.numel(),):
+            return self
+        return self._replace(tensor=self.tensor.unflatten(0, mask.shape))
 
 
 class _Recorded(NamedTuple):

@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,8 @@ def provable(module: nn.Module) -> nn.Module:
         return module
     stand_in, copies = shared_weight_copy(module, training=True), {}
     for part in stand_in.modules():
-        for holder in (part._parameters, part._buffers, vars(part)):
+        holders: tuple[dict[str, Any], ...] = part._parameters, part._buffers, vars(part)
+        for holder in holders:
             for name, tensor in [pair for pair in holder.items() if isinstance(pair[1], Tensor)]:
                 if tensor not in copies:
                     moved = tensor.detach().cpu()
