@@ -21,6 +21,7 @@ docs: .venv/installed
 	$(BIN)/python docs/reference.py
 
 pictures: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[pictures]"
 	$(BIN)/python docs/pictures.py $(ARGS)
 
 bench: .venv/bench-installed

@@ -40,7 +40,7 @@ def test_examples(page, tmp_path, monkeypatch):
 
 
 def test_the_readme_s_line_runs_as_pasted():
-    exec("".join(blocks(ROOT / "README.md", "python")[:2]), scope := {"__name__": __name__})
+    exec("".join(blocks(ROOT / "README.md", "python")[:3]), scope := {"__name__": __name__})
     assert "overfitted" in scope["handle"].report()
     assert scope["loss"](scope["model"], scope["validation"]) < 0.2  # the noise is 0.09, and |x| has 0.36
 
