@@ -73,7 +73,7 @@ class Settings:
     epochs: int = _flag("Epochs per run; 50, or 120 for digits.")
     batch_size: int | None = _flag("Examples per step, over all devices: 64, 32 for digits, or your own.")
     optimizer: Literal["adam", "sgd"] = _flag("Adam, or SGD with momentum 0.9.")
-    lr: float = _flag("The learning rate; 0.006 for digits, and 0.002 for torchvision's sets.")
+    lr: float = _flag("The learning rate; 0.005 for digits, and 0.002 for torchvision's sets.")
     lr_decay: Literal["none", "cosine"] = _flag("How it falls; cosine for torchvision's sets.")
     seeds: list[int] = _flag("Each arm runs once per seed, as in --seeds=[0,1,2].")
     arms: dict[str, Any] = _flag(

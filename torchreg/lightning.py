@@ -204,6 +204,7 @@ class Curves(Drawing, Callback):
     Args:
         log_dir: "auto" is the logger's folder for this run, or a new one. With None, nothing is written.
         loss: As in `KeepBest`. The other numbers that validation logs are drawn too.
+        train: Batches for the train curve, such as some with no augmentation. By default, the trainer's.
         test: Batches of a third split.
         verbose: Prints `report()` when training ends.
 

@@ -284,6 +284,7 @@ class Curves(Drawing, TrainerCallback):
     Args:
         log_dir: "auto" is `runs` in the Trainer's `output_dir`, then `runs-2`. With None, nothing is written.
         loss: `loss(model, batch)`. By default, the Trainer's.
+        train: Batches for the train curve, such as some with no augmentation. By default, the trainer's.
         test: Batches of a third split.
         verbose: Prints `report()` when training ends.
 

@@ -16,16 +16,16 @@ tune_seeds: [100, 101]
 trainer: {}
 
 # For digits.yaml's set-up. On a grid of half decades, these strengths and this target have the lowest mean
-# validation loss at the last epoch, on seeds 100 to 102.
+# validation loss at the last epoch, on seeds 100 to 102. For l2, whose runs spike when it is stronger, also 0 to 2.
 arms:
   none: {}
   weight-decay:  # with Adam, this is AdamW at twice the strength
     penalty: {class_path: L2, init_args: {strength: 0.32, biases: true, norms: true}}
     mode: decoupled
   l2:
-    penalty: {class_path: L2, init_args: {strength: 3.2e-4}}
+    penalty: {class_path: L2, init_args: {strength: 1.0e-4}}
   l1:
-    penalty: {class_path: L1, init_args: {strength: 1.0e-5}}
+    penalty: {class_path: L1, init_args: {strength: 3.2e-5}}
     mode: proximal
     # Without a warm-up, the prox zeroes the network before it has learnt anything.
     schedule: &warm-up {class_path: Linear, init_args: {start: 0, end: 1, steps: 100}}
@@ -34,7 +34,7 @@ arms:
     mode: proximal
     schedule: *warm-up
   spectral:
-    penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-3}}
+    penalty: {class_path: SpectralNorm, init_args: {strength: 3.2e-3, every: 4}}
   lipschitz:
-    penalty: {class_path: Lipschitz, init_args: {strength: 1.0, target: 17}}
+    penalty: {class_path: Lipschitz, init_args: {strength: 1.0, target: 30, every: 2}}
   auto: {penalty: auto}  # Regularize(keep_best=True), which chooses

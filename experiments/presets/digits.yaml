@@ -3,4 +3,4 @@ train_size: 300
 val_size: 300
 epochs: 120
 batch_size: 32
-lr: 6.0e-3
+lr: 5.0e-3

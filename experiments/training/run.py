@@ -114,7 +114,9 @@ class _Fitting:
         self._splits = ["val", "test"] if has_test else ["val"]
         self.callback = arm.callback(model, prefix="" if self.module is model else "model.")
         test = self._data.evaluation_batches("test") if has_test else None
-        self.curves = Curves(None, loss=loss, test=test, verbose=False)
+        is_plain = isinstance(self._data, Splits) and "limit_train_batches" not in options
+        train = self._data.evaluation_batches("train") if is_plain else None  # in fewer, larger batches
+        self.curves = Curves(None, loss=loss, train=train, test=test, verbose=False)
         own = (
             {"log_every_n_steps": 0, "use_distributed_sampler": False}
             if isinstance(self._data, Splits)

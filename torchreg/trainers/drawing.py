@@ -14,15 +14,18 @@ from .callbacks import Hosted
 
 
 class Drawing(Hosted):
+    train: Iterable[object] | None = None  # older pickles lack it
+
     def __init__(
         self,
         log_dir: str | os.PathLike[str] | None = "auto",
         *,
         loss: Loss | str | None = None,
+        train: Iterable[object] | None = None,
         test: Iterable[object] | None = None,
         verbose: bool = True,
     ) -> None:
-        self.log_dir, self.loss, self.test, self.verbose = log_dir, loss, test, verbose
+        self.log_dir, self.loss, self.train, self.test, self.verbose = log_dir, loss, train, test, verbose
         self._curves: Curves | None = None
         self._saved: State | None = None
 
@@ -44,7 +47,7 @@ class Drawing(Hosted):
             unwrap(host.model),
             validation.evaluator.loss,
             folder if self.log_dir == "auto" else self.log_dir,
-            train=split("train", host.training_data()),
+            train=split("train", host.training_data() if self.train is None else self.train),
             validation=validation,
             test=None if self.test is None else split("test", self.test),
         )
