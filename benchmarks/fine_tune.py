@@ -47,8 +47,8 @@ def _fit(parts: list[Examples], callbacks: list[Callback], device: torch.device)
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
     trainer = Trainer(accelerator=device.type, devices=1, max_epochs=_EPOCHS, callbacks=callbacks, **quiet)  # type: ignore[arg-type]
-    loaders = [DataLoader(TensorDataset(*part), _BATCH) for part in parts[:2]]
-    return seconds(partial(trainer.fit, _FineTune(), *loaders), device)
+    train, val = (DataLoader(TensorDataset(*part), _BATCH) for part in parts[:2])
+    return seconds(partial(trainer.fit, _FineTune(), train, val), device)
 
 
 def fine_tune_table(device: torch.device) -> None:

@@ -129,7 +129,8 @@ def for_frame(model: nn.Module, stored: Record, frame: pd.DataFrame) -> tuple[pd
     (text := cells.mask(is_number, "")).attrs["separator"] = ","
     plain, numbers = _read_as_trained(text, stored)
     own = given.where(is_number).astype(float)
-    is_real = np.isfinite(own) & ~own.isin(pd.to_numeric(stored.get("gaps", []), errors="coerce"))
+    gaps = pd.to_numeric(pd.Series(stored.get("gaps", []), dtype=object), errors="coerce")
+    is_real = np.isfinite(own) & ~own.isin(gaps.tolist())
     answers, notes = _for_rows(model, stored, plain.mask(is_real, cells), numbers.mask(is_real, own))
     return answers.set_axis(frame.index), notes
 

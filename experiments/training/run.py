@@ -72,7 +72,7 @@ def train(
         if fitting.module is not fitting.model:  # the user's own module has its own rate
             shared["lr"] = settings.lr
         hparams = {"arm": arm.name, "seed": seed, "strength": run["strength"], **shared}
-        logger.log_hyperparams(hparams, final, step=run["epochs"])
+        logger.log_hyperparams(hparams, final, step=recorder.epochs)
         for tag, value in final.items():
             logger.experiment.add_scalar(tag, value, run["epochs"])
         logger.finalize("success")
@@ -98,7 +98,7 @@ class _Fitting:
         self, problem: BaseProblem, arm: Arm, seed: int, options: dict[str, Any], has_test: bool
     ) -> None:
         model, settings, loss = ready_model(problem, seed), problem.settings, None
-        self._data: Any = problem.splits(seed)
+        data: Any = problem.splits(seed)
         if arm.spec.get("dropout"):
             add_dropout(model, arm.spec["dropout"])
         self.module: LightningModule
@@ -108,21 +108,18 @@ class _Fitting:
             if self._monitor and not is_overridden("validation_step", model):
                 raise UserError(f"--monitor needs a validation_step, and {type(model).__name__} has none.")
         else:
-            self.module = learner = Learner(model, self._data, arm.spec.get("label_smoothing", 0.0))
+            self.module = learner = Learner(model, data, arm.spec.get("label_smoothing", 0.0))
             self._monitor = settings.monitor and learner.monitor
-        self.model, self._arm, self._problem = model, arm, problem
+        self.model, self._arm, self._problem, self._data = model, arm, problem, data
         self._splits = ["val", "test"] if has_test else ["val"]
         self.callback = arm.callback(model, prefix="" if self.module is model else "model.")
-        test = self._data.evaluation_batches("test") if has_test else None
-        is_plain = isinstance(self._data, Splits) and "limit_train_batches" not in options
-        train = self._data.evaluation_batches("train") if is_plain else None  # in fewer, larger batches
+        test = data.evaluation_batches("test") if has_test else None
+        is_plain = isinstance(data, Splits) and "limit_train_batches" not in options
+        train = data.evaluation_batches("train") if is_plain else None  # in fewer, larger batches
         self.curves = Curves(None, loss=loss, train=train, test=test, verbose=False)
-        own = (
-            {"log_every_n_steps": 0, "use_distributed_sampler": False}
-            if isinstance(self._data, Splits)
-            else {}
-        )
-        self._options = QUIET | own | {"max_epochs": settings.epochs, "num_sanity_val_steps": 0} | options
+        own = {"log_every_n_steps": 0, "use_distributed_sampler": False} if isinstance(data, Splits) else {}
+        own |= {"max_epochs": settings.epochs, "num_sanity_val_steps": 0}
+        self._options: dict[str, Any] = QUIET | own | options
 
     def recorder(self, on_epoch: Callable[[], None]) -> Recorder:
         sign = Score.of(vars(self._problem.settings)).sign

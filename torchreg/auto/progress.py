@@ -41,7 +41,8 @@ class Progress:
     def mean_strength(self, name: str, step: int) -> float:
         """Over the steps up to this one."""
         changes = [change for change in self.trail.get(name, []) if change[0] < step]
-        spans = pairwise([*changes, [step, 0]])
+        changes.append([step, 0])
+        spans = pairwise(changes)
         return sum(strength * (end - start) for (start, strength), (end, _) in spans) / max(step, 1)
 
     def fail(self, sample: Sample, is_training_finite: bool) -> None:
