@@ -160,6 +160,7 @@ def _codes(cells: pd.Series, numbers: pd.Series, categories: list[str]) -> np.nd
 def is_a_gap(labels: pd.Series) -> pd.Series:
     """Among other short codes in capitals, NA is North America or Namibia."""
     is_gap = labels.str.lower().isin(TEXT_GAPS)
-    others = pd.Series(labels[~is_gap].unique(), dtype=object)
-    are_codes = others.str.fullmatch("[A-Z]{2,5}").all() and not set(others) <= {"YES", "NO", "TRUE", "FALSE"}
+    others = labels[~is_gap]
+    codes = others.str.fullmatch("[A-Z]{2,5}") & ~others.isin(["YES", "NO", "TRUE", "FALSE"])
+    are_codes = 2 * codes.sum() > len(others)
     return is_gap & (labels != "NA") if are_codes else is_gap

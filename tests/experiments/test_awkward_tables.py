@@ -71,9 +71,10 @@ def test_a_code_for_gaps_is_named_and_can_be_declared():
     )
 
 
-def test_north_america_is_a_class():
+@pytest.mark.parametrize("once", ["AS", "as", "AS."])
+def test_north_america_is_a_class(once):
     rows = "".join(f"{row**2 % 31 / 2},{['EU', 'NA', 'AS'][row % 3]}\n" for row in range(90))
-    assert "Classes: 'AS', 'EU', 'NA'" in problem("x,kind\n" + rows).note
+    assert "Classes: 'AS', 'EU', 'NA'" in problem("x,kind\n" + rows.replace("AS", once, 1)).note
 
 
 def test_one_date_tells_the_order_of_all():
