@@ -93,6 +93,7 @@ def _shares(name: str, device: torch.device) -> tuple[float, float, float]:
     checked = statistics.median(seconds(validation.check, device) for _ in range(3)) / 4
     handle = torchreg.regularize(model, optimizer, [batch], _loss, keep_best=True)
     step()
+    updates(4)  # the spectral term's first estimate converges, once in a run
     state = handle.state_dict()
     state["step"] = 1000  # no check is due soon
     state["controller"]["overfit_at"] = 0

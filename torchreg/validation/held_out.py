@@ -22,7 +22,7 @@ from .sample import Batch, Rows, Sample
 WEIGHT, TOKENS = "#weight", "#tokens"
 _PER_TOKEN = "#per token"
 _LARGE = 1_000_000  # parameters; such a model's sample is smaller and its checks rarer, as its steps are dear
-_SAMPLE, _LARGE_SAMPLE = 2048, 512  # examples
+_SAMPLE, _LARGE_SAMPLE, _FEW = 2048, 512, 128  # examples
 _ENDLESS, _CUT = 10_000, 1000  # batches; a stream with no length that outlasts the first is cut at the second
 
 Ranks = Callable[[], "distributed.ProcessGroup | None"]
@@ -86,6 +86,8 @@ class HeldOut:
                 if may_stop and not self.sample.has_all:
                     break
         self.examples = self.sample.examples_read
+        if self._is_sampled and self.is_large:  # all of a few would cost a third of each epoch
+            self.sample.limit(max(self.examples // 2, _FEW))
         if is_stream and self.sample.batches_read == _ENDLESS:
             self._limit, self._is_endless, self.examples = _CUT, True, self.examples * _CUT // _ENDLESS
 

@@ -16,9 +16,8 @@ def sample_of(inputs: object) -> Tensor | None:
     if tensor is None or not (is_plain and tensor.is_floating_point() and tensor.numel()):
         return None
     rows = tensor.detach().reshape(len(tensor), -1)[:: len(tensor) // _MOST + 1]
-    if rows.shape[1] > _MOST:  # pairs of neighbours; an odd stride crosses an image's columns
-        rows = rows.unfold(1, 2, 2 * rows.shape[1] // _MOST | 1).flatten(1)
-    return rows.to("cpu", torch.float32, copy=True)
+    stride = rows.shape[1] // _MOST | 1  # an odd one crosses an image's columns
+    return rows[:, ::stride].to("cpu", torch.float32, copy=True)
 
 
 def are_shifted(training: Tensor | None, validation: list[Tensor | None]) -> bool:

@@ -1,7 +1,7 @@
 """Scoring the weights that the model has: by the user's measure, or by the loss at the best temperature."""
 
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from .scheduled import Validation
@@ -30,11 +30,8 @@ class Judge(NamedTuple):
 
     def rank(self, score: Score | None) -> float:
         value, measure = score and self.value(score), self.validation.measure
-        return (
-            -math.inf
-            if value is None or not math.isfinite(value)
-            else (measure.sign if measure else -1) * value
-        )
+        sign = measure.sign if measure else -1
+        return sign * value if value is not None and math.isfinite(value) else -math.inf
 
     def beats(self, score: Score, rival: Score | None) -> bool:
         """A count such as accuracy often ties, and then the later weights are the safer ones."""
@@ -47,11 +44,14 @@ class Judge(NamedTuple):
         measure = self.validation.measure
         return self.head is not None and (measure is None or measure.is_loss)
 
+    def _scaled(self, factor: float) -> AbstractContextManager[None]:
+        return self.head.scaled(factor) if self.head else nullcontext()
+
     def as_it_is(self, step: int | None = None, factor: float = 1.0) -> Score:
         """With a `step`, the check is shared."""
         if self.validation.measure is not None:
             return self._measured(Score(factor=factor, next_factor=factor))
-        with self.head.scaled(factor) if self.head else nullcontext():
+        with self._scaled(factor):
             scores = self.validation.check() if step is None else self.validation.check_at(step)
         return Score(scores["loss"], None, factor, factor)
 
@@ -62,34 +62,30 @@ class Judge(NamedTuple):
 
     def confirmed(self, score: Score) -> Score:
         """What weights that were kept score now, at their best factor unless that harms the measure."""
-        if self.head is None:
-            return self._measured(Score(self.validation.check()["loss"], score.score))
-        fitted = self._measured(self._fitted(score.next_factor, math.inf, _SETTLED))
-        if self.rank(fitted) >= self.rank(score):
+        fitted = self.head and self._measured(self._fitted(score.next_factor, math.inf, _SETTLED))
+        if fitted and self.rank(fitted) >= self.rank(score):
             return fitted
-        with self.head.scaled(score.factor):
-            again = score._replace(loss=self.validation.check()["loss"])
-        return max(fitted, self._measured(again), key=self.rank)
+        with self._scaled(score.factor):
+            again = self._measured(score._replace(loss=self.validation.check()["loss"]))
+        return max(fitted or again, again, key=self.rank)
 
     def _measured(self, score: Score) -> Score:
         if (measure := self.validation.measure) is None:
             return score
-        with self.head.scaled(score.factor) if self.head else nullcontext():
+        with self._scaled(score.factor):
             value = measure.read()
         return score if value is None else score._replace(score=value)
 
     def _fitted(self, factor: float, bar: float, near: float) -> Score:
         assert self.head is not None
-        best = Score(math.nan, None, factor, factor)
+        tried = []
         for _ in range(_MOST_PASSES):
             with self.head.scaled(factor):
                 scores = self.validation.check(self.head.with_slopes)
             better, expected = better_factor(factor, scores)
-            if not scores["loss"] >= (math.nan if best.loss is None else best.loss):
-                best = Score(scores["loss"], None, factor, better)
-            if not expected < bar or abs(math.log(better / factor)) < (
-                near if scores["loss"] < bar else _SETTLED
-            ):
+            tried.append(Score(scores["loss"], None, factor, better))
+            is_near = abs(math.log(better / factor)) < (near if scores["loss"] < bar else _SETTLED)
+            if is_near or not expected < bar:
                 break
             factor = better
-        return best
+        return min(tried, key=lambda score: score.loss or 0)

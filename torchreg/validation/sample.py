@@ -94,22 +94,22 @@ class Sample:
         if (self.batches_read - 1) % self._stride:
             return
         self.batches.append(self._thinned(Batch.of(content, self.batches_read), self._share))
-        while self._shrink():
-            pass
+        self.limit(self._most)
         if self.batches[-1].number == self.batches_read and not self._is_held:
             self.batches[-1] = self.batches[-1].put_aside()
 
-    def _shrink(self) -> bool:
-        count, is_heavy = len(self.batches), sum(batch.size for batch in self.batches) > _MOST_BYTES
-        if not (is_heavy or self.examples > self._most or count > _MOST_BATCHES):
-            return False
-        if count < 2 * _FEWEST and any(self._can_cut(batch, 2 * _FEW_ROWS) for batch in self.batches):
-            self._share, self.batches = self._share / 2, [self._thinned(batch, 0.5) for batch in self.batches]
-        elif count >= _FEWEST or (is_heavy and count > 1):
-            self._stride, self.batches = 2 * self._stride, self.batches[::2]
-        else:
-            return False
-        return True
+    def limit(self, most: int) -> None:
+        """Thins it to so many examples, as far as its batches allow."""
+        while True:
+            count, is_heavy = len(self.batches), sum(batch.size for batch in self.batches) > _MOST_BYTES
+            if not (is_heavy or self.examples > most or count > _MOST_BATCHES):
+                return
+            if count < 2 * _FEWEST and any(self._can_cut(batch, 2 * _FEW_ROWS) for batch in self.batches):
+                self._share, self.batches = self._share / 2, [self._thinned(b, 0.5) for b in self.batches]
+            elif count >= _FEWEST or (is_heavy and count > 1):
+                self._stride, self.batches = 2 * self._stride, self.batches[::2]
+            else:
+                return
 
     def _can_cut(self, batch: Batch, size: int) -> bool:
         return self._rows.can_be_cut and batch.examples > size and has_rows(batch.content)

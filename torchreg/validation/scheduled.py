@@ -20,7 +20,7 @@ from .sample import Batch
 from .temperature import Head, find_head
 
 _FIRST_CHECK = 4
-_LOOK, _LARGE_LOOK = 2048, 16  # examples, and a large model's training batches
+_LOOK, _LARGE_LOOK = 2048, 8  # examples, and a large model's training batches
 
 
 class Measure(NamedTuple):
@@ -162,7 +162,7 @@ class Validation(HeldOut):
 
     def _spacing(self, step: int, cost: float) -> int:
         """Passes get rarer as the run goes on. `cost` is in training's batches."""
-        usual = max(0.6 * step, 3 * cost) if self.is_large else max(step / 8, min(step / 2, cost), cost / 4)
+        usual = max(0.6 * step, 4 * cost) if self.is_large else max(step / 8, min(step / 2, cost), cost / 4)
         return max(_FIRST_CHECK, int(min(usual, 70 * cost)))
 
 

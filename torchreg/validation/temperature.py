@@ -47,10 +47,8 @@ class Head(NamedTuple):
         with _graph_from(self.layer, lambda logits: (upcast(logits) * factor).to(logits.dtype)):
             values = run()
             slope = curvature = torch.zeros(())
-            if _has_graph(values["loss"]):
-                (slope,) = torch.autograd.grad(
-                    values["loss"], factor, create_graph=True, materialize_grads=True
-                )
+            if _has_graph(loss := values["loss"]):
+                (slope,) = torch.autograd.grad(loss, factor, create_graph=True, materialize_grads=True)
             if slope.requires_grad:
                 (curvature,) = torch.autograd.grad(slope, factor, materialize_grads=True)
         return {**values, _SLOPE: slope, _CURVATURE: curvature}
@@ -86,17 +84,12 @@ def _has_graph(value: object) -> bool:
 def find_head(evaluator: Evaluator, sample: Sample, rows: Rows) -> Head | None:
     """The last layer that ran, if it is a trained `nn.Linear` of its own and passes for logits."""
     layers = [each for each in evaluator.called or () if next(each.parameters(False), None) is not None]
-    if (
-        not layers
-        or not isinstance(layer := layers[-1], nn.Linear)
-        or type(layer).forward is not nn.Linear.forward
-    ):
+    layer = layers[-1] if layers else None
+    if not isinstance(layer, nn.Linear) or type(layer).forward is not nn.Linear.forward:
         return None
-    modules = {*layers, *evaluator.modules()}
-    owners = Counter(id(p) for module in modules for p in module.parameters(False))
-    if "weight" not in layer._parameters or not all(
-        p.requires_grad and owners[id(p)] == 1 for p in layer.parameters()
-    ):
+    owners = Counter(id(p) for module in {*layers, *evaluator.modules()} for p in module.parameters(False))
+    is_its_own = all(p.requires_grad and owners[id(p)] == 1 for p in layer.parameters())
+    if not is_its_own or "weight" not in layer._parameters:
         return None
     batch = sample.first_rows(_PROBED_ROWS)
     probes: list[tuple[Tensor, Tensor]] = []
@@ -104,13 +97,8 @@ def find_head(evaluator: Evaluator, sample: Sample, rows: Rows) -> Head | None:
         evaluator.scores([batch.in_place()], partial(_probe, layer, size, probes))
     if len(probes) != 3 or probes[0][0].numel() / batch.examples * sample.largest > _MOST_LOGITS:
         return None
-    scale = _cross_entropy_weight(probes)
-    if not scale:
-        return None
-    logits = probes[0][0]
-    return Head(
-        layer, scale / (batch.examples if rows.are_summed else 1), logits[..., 0].numel() == batch.examples
-    )
+    scale = _cross_entropy_weight(probes) / (batch.examples if rows.are_summed else 1)
+    return Head(layer, scale, probes[0][0][..., 0].numel() == batch.examples) if scale else None
 
 
 def _probe(
@@ -142,9 +130,8 @@ def _cross_entropy_weight(probes: list[tuple[Tensor, Tensor]]) -> float:
     change = gradients[1:] - gradients[0]
     for probabilities, axes in ((logits.softmax(-1), (0, -1)), (logits.sigmoid(), (0,))):
         expected = probabilities[1:] - probabilities[0]
-        weights = (change * expected).sum(axes, keepdim=True) / expected.square().sum(
-            axes, keepdim=True
-        ).clamp_min(1e-12)
+        squares = expected.square().sum(axes, keepdim=True).clamp_min(1e-12)
+        weights = (change * expected).sum(axes, keepdim=True) / squares
         if (change - weights * expected).norm() < _MISMATCH * change.norm() and weights.sum() > 0:
             return float(weights.sum())
     return 0.0
