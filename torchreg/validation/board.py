@@ -43,9 +43,8 @@ class Board:
                 self._system.touch(trial := f"{self._inside}/{name}/.trial")
                 self._system.rm(trial)
         except OSError as error:
-            raise ValueError(
-                f"Cannot write to {self.folder}: {error.strerror}. Choose another log_dir."
-            ) from None
+            problem = f"Cannot write to {self.folder}: {error.strerror}."
+            raise ValueError(f"{problem} Choose another log_dir.") from None
         weakref.finalize(self, _close, self._writers)
 
     def draw(self, points: Sequence[Point]) -> None:
@@ -57,21 +56,21 @@ class Board:
             _close(self._writers)  # the next point tries again
             if not self._has_warned:
                 self._has_warned = True
-                warnings.warn(
-                    f"Curves could not write to {self.folder}: {error}. Training goes on.", stacklevel=3
-                )
+                problem = f"Curves could not write to {self.folder}: {error}."
+                warnings.warn(f"{problem} Training goes on.", stacklevel=3)
 
     def _draw(self, name: str, points: Sequence[Point]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        is_new = not self._system.exists(f"{self._inside}/{name}") or not any(
-            "tfevents" in file for file in self._system.ls(f"{self._inside}/{name}", detail=False)
-        )
+        files = self._system.find(f"{self._inside}/{name}", maxdepth=1)
+        is_new = not any("tfevents" in file for file in files)
         if is_new and name in self._writers:
             raise FileNotFoundError("its files were deleted")
         points = [point for point in points if name in point.scores] if is_new else points[-1:]
         if name not in self._writers:
-            self._writers[name] = SummaryWriter(f"{self.folder}/{name}", purge_step=points[0].step)
+            # Only a resume purges. Files of one second are read in any order, and would erase each other.
+            purge_step = None if is_new or self._has_warned else points[0].step
+            self._writers[name] = SummaryWriter(f"{self.folder}/{name}", purge_step=purge_step)
         for point in points:
             gap = {"gap": point.gap} if name == "validation" else {}
             for tag, value in (point.scores[name] | gap).items():
