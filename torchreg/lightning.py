@@ -7,6 +7,7 @@ from ._core.stored import CURVES_FORMAT
 from .trainers.callbacks import Constraining, Keeping, Regularizing
 from .trainers.drawing import Drawing
 from .trainers.lightning_adapter import Adapter
+from .trainers.lightning_features import callbacks_of
 from .trainers.lightning_host import LightningHost
 
 __all__ = ["Constrain", "Curves", "KeepBest", "Regularize"]
@@ -87,7 +88,7 @@ class Curves(Drawing, Callback):
         return "torchreg.Curves"
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._share_host(trainer.callbacks, lambda: LightningHost(pl_module))  # type: ignore[attr-defined]
+        self._share_host(callbacks_of(trainer), lambda: LightningHost(pl_module))
         own = getattr(trainer.logger, "log_dir", None)
         root = getattr(trainer.logger, "save_dir", None) or trainer.default_root_dir
         self._start(own if isinstance(own, str) else f"{root}/curves", isinstance(own, str))

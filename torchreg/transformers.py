@@ -87,14 +87,13 @@ class Regularize(Regularizing, Adapter):
         self.outputs, self.per = outputs, check_choice("per", per, ("example", "token"))
 
     def _start(self, trainer: Trainer, optimizer: Optimizer, saved: State) -> None:
-        if self.outputs is None or self.penalty is None:
-            return super()._start(trainer, optimizer, saved)
-        if self.keep_best:  # release 0.3 stored the best weights with an idle penalty's state
-            super()._start(
-                trainer, optimizer, {key: own | {"hook": "keep_best"} for key, own in saved.items()}
-            )
-        self._term = self._undo.enter_context(OutputTerm(trainer, self.penalty, self.outputs, self.per))
-        return None
+        if self.outputs is None:
+            super()._start(trainer, optimizer, saved)
+        elif self.penalty is not None:
+            if self.keep_best:  # release 0.3 stored the best weights with an idle penalty's state
+                saved = {key: own | {"hook": "keep_best"} for key, own in saved.items()}
+                self._attach_all([optimizer], saved)
+            self._term = self._undo.enter_context(OutputTerm(trainer, self.penalty, self.outputs, self.per))
 
     def _attach(self, optimizer: Optimizer) -> Handle:
         if self.outputs is None:

@@ -136,6 +136,21 @@ def test_the_call_has_the_mean_strength_up_to_the_kept_step():
     assert f"SpectralNorm({sum(strengths[:kept]) / kept:.4g}," in pasted(handle)
 
 
+def test_a_spectral_term_alone_fades_in_the_call_and_other_terms_do_not():
+    optimizer, handle = line(model := network(), keep_best=True)
+    fit(model, optimizer, 40)
+    handle.load_best()
+    optimizer = optim.Adam((model := network()).parameters())
+    repeated = eval(pasted(handle), {"torchreg": torchreg, "model": model, "optimizer": optimizer})
+    first = repeated.strength
+    fit(model, optimizer, 40)
+    assert first > 0 and repeated.strength == 0
+    optimizer = optim.Adam((model := ridge.network()).parameters(), 0.01)
+    handle = torchreg.regularize(model, optimizer, [ridge.VAL], ridge.loss)
+    ridge.fit(model, optimizer, 200)
+    assert "L2(" in pasted(handle) and "schedule" not in pasted(handle)
+
+
 def test_there_is_no_call_if_the_kept_step_came_before_any_penalty():
     optimizer = optim.Adam((model := ridge.network()).parameters(), 0.01)
     handle = torchreg.regularize(
@@ -147,14 +162,14 @@ def test_there_is_no_call_if_the_kept_step_came_before_any_penalty():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", ["keep_best", "a falling rate"])
+@pytest.mark.parametrize("ending", ["a constant rate", "keep_best", "a falling rate"])
 def test_the_call_beats_no_penalty_in_accuracy(ending):
     def trained(call):
         optimizer = optim.Adam((model := mlp(3, 128)).parameters(), 0.01)
         exec(call, globals(), {"model": model, "optimizer": optimizer})
         best = call and ending == "keep_best" and torchreg.keep_best(model, optimizer, [validation], loss)
         for step in range(600):
-            optimizer.param_groups[0]["lr"] = 0.01 * (1 if ending == "keep_best" else 1 - step / 600)
+            optimizer.param_groups[0]["lr"] = 0.01 * (1 - step / 600 if ending == "a falling rate" else 1)
             fit(model, optimizer, [step], examples=train)
         if best:
             best.load_best()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 State = dict[str, Any]
 """Numbers, texts, tensors, and lists and dicts of them: what `torch.load(weights_only=True)` reads."""
@@ -45,6 +45,12 @@ def check_shape(shape: object) -> tuple[int, ...]:
             "such as (64,) or (3, 32, 32)."
         )
     return tuple(int(n) for n in shape)
+
+
+def check_module(owner: str, model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{owner} runs the model, so pass the nn.Module, not a {type(model).__name__}.")
+    return model
 
 
 def check_inputs(owner: str, inputs: object) -> None:

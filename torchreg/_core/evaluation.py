@@ -19,9 +19,8 @@ from .model.wrappers import Model, as_it_runs, as_model, in_fabric_precision, re
 from .tensors import is_sharded
 
 Loss = Callable[[Any, Any], Any]
-Through = Callable[
-    [Callable[[], Mapping[str, Any]]], Mapping[str, Any]
-]  # it runs one batch, and may add numbers
+Values = Mapping[str, Any]
+Through = Callable[[Callable[[], Values]], Values]  # it runs one batch, and may add numbers
 
 
 def check_loss(loss: object) -> None:
@@ -79,9 +78,9 @@ class Evaluator:
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(preserve_state({*own, *(self.called or ())}))
             in_fabric_precision(self._given)
-            called = (
-                stack.enter_context(preserve_state_when_called(own)) if self.called is None else self.called
-            )
+            called: Iterable[nn.Module] | None = self.called
+            if called is None:
+                called = stack.enter_context(preserve_state_when_called(own))
             yield parameters
             self.called = list(called)
 
@@ -91,7 +90,7 @@ class Evaluator:
         with self._evaluating() as parameters, torch.no_grad(), preserve_parameters(parameters):
             yield
 
-    def _values(self, batch: object) -> Mapping[str, Any]:
+    def _values(self, batch: object) -> Values:
         """What the loss returns, with the loss itself under "loss"."""
         try:
             output = self.loss(self.model, batch)

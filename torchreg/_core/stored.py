@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .checks import StoredState, check_state
 from .model.wrappers import Resolved, parameters_by_name
-from .tensors import gather
+from .tensors import gather, parameters_of
 
 FORMAT = 2  # of a handle's state
 AUTO_FORMAT = 4
@@ -39,7 +39,7 @@ def upgraded(state: StoredState, model: Resolved, optimizer: Optimizer) -> Store
         state = {**state, "controller": {**state["controller"], **rounds}}
     if state["format"] == FORMAT:
         return state
-    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    stepped = {id(p) for p in parameters_of(optimizer)}
     parameters = {name: p for name, p in parameters_by_name(model).items() if id(p) in stepped}
     names = {str(position): name for position, name in enumerate(parameters)}
 

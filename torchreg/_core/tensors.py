@@ -20,6 +20,15 @@ _HALF = (torch.float16, torch.bfloat16)
 _PLAIN = {Tensor, torch.nn.Parameter}
 
 
+def parameters_of(*optimizers: Any) -> list[Tensor]:
+    return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+
+
+def fixed_noise(shape: Sequence[int], seed: int = 0, dtype: torch.dtype | None = None) -> Tensor:
+    """From a private generator on the CPU: replicas must agree, and the user's stream must not move."""
+    return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(seed), dtype=dtype, device="cpu")
+
+
 def is_half(tensor: Tensor) -> bool:
     return tensor.dtype in _HALF
 
@@ -31,12 +40,12 @@ def upcast(tensor: Tensor) -> Tensor:
 
 def has_float64(device: torch.device) -> bool:
     """Apple's devices have none."""
-    try:
-        return (
-            device.type in ("cpu", "cuda") or torch.empty(0, dtype=torch.float64, device=device) is not None
-        )
-    except TypeError:
-        return False
+    if device.type not in ("cpu", "cuda"):
+        try:
+            torch.empty(0, dtype=torch.float64, device=device)
+        except TypeError:
+            return False
+    return True
 
 
 def in_float64(tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from ..hooks.controller import Context, Controller
 from ..hooks.modes import Mode
 from ..validation.reading import check_batches
 from ..validation.scheduled import Validation
-from ..validation.verdict import Story
+from ..validation.verdict import Steering, Story
 from . import overfitting
 from .overfitting import Check, Sample
 from .probe import Probe
@@ -78,18 +78,14 @@ class Auto(Controller):
 
     def start(self, context: Context) -> float:
         if context._reach is None or context._reach.controller is not self:
-            raise TypeError(
-                "Auto gives each term its own λ. Pass Auto itself as the schedule of torchreg.attach."
-            )
+            raise TypeError("Auto gives each term its own λ. Pass Auto itself as the schedule of attach.")
         if self.validation is None or self.loss is None:
             raise ValueError(
                 "Outside a callback, Auto needs both validation data and a loss, as in "
                 "Auto(val_loader, lambda model, batch: criterion(model(batch[0]), batch[1]))."
             )
         if context.strength == 0:
-            raise ValueError(
-                "The penalty's strength is 0, which turns it off. Leave it out, and Auto sets it."
-            )
+            raise ValueError("The strength is 0, which turns the penalty off. Leave it out for Auto to set.")
         self._mode, self._progress = context._reach.mode, Progress()
         self._probe: Probe | None = None
         if isinstance(self.validation, Validation):  # `regularize` has read it, to choose the terms
@@ -100,7 +96,7 @@ class Auto(Controller):
             self.held_out.evaluator.gradient(self.held_out.sample.first_rows(2).in_place(), weights)
         self.held_out.watch_training()
         self._story = Story.of(self._mode.plan.model)
-        self._story.is_steered, self._leave = True, self._story.join(self._mode.plan.model)
+        self._leave = self._story.join(self._mode.plan.model)
         self._tell()
         return 1.0
 
@@ -109,34 +105,25 @@ class Auto(Controller):
         self._leave()
 
     def _tell(self) -> None:
-        story, progress = self._story, self._progress
-        story.looks, story.looks_are_whole = (
-            progress.checks,
-            self.held_out.looked_at == self.held_out.examples,
-        )
-        story.is_too_short = not overfitting.can_tell(progress.history)
-        story.gap_has_widened = overfitting.has_widened(progress.history)
-        story.steered_since = story.steered_since if progress.overfit_at is None else progress.overfit_at
+        progress, is_whole = self._progress, self.held_out.looked_at == self.held_out.examples
+        signs = overfitting.can_tell(progress.history), overfitting.has_widened(progress.history)
+        steering = Steering(progress.checks, is_whole, *signs, progress.overfit_at)
+        self._story.steering[id(self._mode.optimizer)] = steering
 
-    def _next_look(self, step: int) -> int:
-        return self.held_out.due(step, self.held_out.looked_at)
+    def _looks_after(self, step: int) -> bool:
+        """Looks only tell when to start."""
+        return self._progress.overfit_at is None and self.held_out.is_due(step, self.held_out.looked_at)
 
     def _strengths(self, mode: Mode, factor: float) -> list[float]:
         terms, pairs = self._progress.terms, zip(mode.plan.names, mode.given, strict=True)
         return [terms[name].in_force if given and name in terms else 0.0 for name, given in pairs]
 
     def _is_idle(self, step: int) -> bool:
-        if step >= self._progress.next_probe:
-            return False
-        is_waiting = self._progress.overfit_at is None
-        if (self._early or not is_waiting) and step % self._mode.period == 0:
-            return False
-        return not is_waiting or step + 1 < self._next_look(step + 1)
+        acts = (self._early or self._progress.overfit_at is not None) and step % self._mode.period == 0
+        return not (acts or step >= self._progress.next_probe or self._looks_after(step + 1))
 
     def _has_news(self, step: int) -> bool:
-        return self._probe is not None or (
-            self._progress.overfit_at is None and step == self._next_look(step)
-        )
+        return self._probe is not None or self._looks_after(step)
 
     def _before_step(self, mode: Mode, scaling: Scaling) -> Phase | None:
         self._probe, progress = None, self._progress
@@ -156,7 +143,7 @@ class Auto(Controller):
 
     def update(self, context: Context) -> float:
         probe, self._probe, step = self._probe, None, context.step
-        if self._progress.overfit_at is None and step == self._next_look(step):  # looks tell when to start
+        if self._looks_after(step):
             with outside_autograd(), self._mode.replicas.with_equal_buffers():
                 self._progress.checks.append(Check(step, self.held_out.look(step)))
         if probe is not None:
@@ -191,12 +178,12 @@ class Auto(Controller):
         lean = overfitting.lean(progress.history)
         for (name, search), reading in zip(progress.terms.items(), readings, strict=True):
             search.observe(reading)
-            if name == self._early and sample.step < overfitting.EARLIEST:
-                search.strength = search.first = self._most_early(search)
-            elif name == self._early:
-                search.move(reading, lean, underfits, self._most_early(search), len(readings))
-            elif progress.overfit_at is not None:
-                search.move(reading, lean, underfits, self._most(), len(readings))
+            is_early = name == self._early
+            most = self._most_early(search) if is_early else self._most()
+            if is_early and sample.step < overfitting.EARLIEST:
+                search.strength = search.first = most
+            elif is_early or progress.overfit_at is not None:
+                search.move(reading, lean, underfits, most, len(readings))
         progress.note_strengths(sample.step + 1)
 
     def _overfits(self, examples: float) -> bool:
@@ -212,9 +199,7 @@ class Auto(Controller):
     def _most(self) -> float:
         """A decay that comes only every few steps must take only a small part of a weight."""
         optimizer, period = self._mode.optimizer, self._mode.period
-        rate = (
-            max(float(decay_rate(optimizer, group)) for group in optimizer.param_groups) if period > 1 else 0
-        )
+        rate = period > 1 and max(float(decay_rate(optimizer, group)) for group in optimizer.param_groups)
         return _LARGEST_DECAY / (2 * period * rate) if rate else math.inf
 
     def _most_early(self, search: Search) -> float:
@@ -233,6 +218,10 @@ class Auto(Controller):
     def _strengths_before(self, mode: Mode, factor: float, step: int) -> list[float]:
         return [self._progress.mean_strength(name, step) for name in mode.plan.names]
 
+    def _should_fade(self, acting: list[str]) -> bool:
+        """On memorised data the term is all that Adam feels, and a fixed one keeps the weights jumping."""
+        return acting == [self._early]
+
     def _report(self, factor: float) -> list[str]:
         return [*self._progress.report(self._story.verdict()), *self.held_out.remarks()]
 
@@ -243,7 +232,6 @@ class Auto(Controller):
     def load_state_dict(self, state: StoredState) -> None:
         self._progress = Progress.loaded(state)
         self.held_out.resume(self._progress.batch_size)
-        self._story.steered_since = None
         self._tell()
 
     def _forget_losses(self) -> None:

@@ -18,7 +18,7 @@ from .._core.model.selection import Catalogue, Selector
 from .._core.model.slots import Slot
 from .._core.optimizers.families import takes_decoupled_decay
 from .._core.optimizers.wrappers import updater
-from .._core.tensors import full_precision, gather, upcast
+from .._core.tensors import full_precision, gather, parameters_of, upcast
 from ..penalties.base import Penalty, Sum
 from ..penalties.features import FeatureLasso
 from ..penalties.reference import L2SP
@@ -58,7 +58,7 @@ class Choice(NamedTuple):
 
 
 def trained_slots(model: nn.Module, optimizer: Optimizer, hints: TrainerHints) -> list[Slot]:
-    stepped = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+    stepped = {p for p in parameters_of(optimizer) if p.requires_grad}
     every = Selector(norms=True).slots(Catalogue(model), exemptions=True)
     slots = [slot for slot in every if not slot.kind or (slot.is_an_adapter and slot.kind != "biases")]
     if chosen := {slot.name for slot in slots if not stepped.isdisjoint(slot.parameters.values())}:
@@ -75,17 +75,13 @@ def choose(slots: list[Slot], optimizer: Optimizer, validation: Validation, hint
     weights = {slot.name: gather(slot.site().tensor) for slot in slots}
     is_trained = {name: _looks_trained(weight) for name, weight in weights.items()}
     # A pretrained model has small matrices too, whose spectrum tells little.
-    is_pretrained = 2 * sum(weights[name].numel() for name in weights if is_trained[name]) > sum(
-        weight.numel() for weight in weights.values()
-    )
+    trained = sum(weight.numel() for name, weight in weights.items() if is_trained[name])
+    is_pretrained = 2 * trained > sum(weight.numel() for weight in weights.values())
     *body, last = weights
     # An adapter's start is the pretrained model, whatever its factors are.
     adapters = {slot.name for slot in slots if slot.is_an_adapter}
-    anchored = [
-        n
-        for n in weights
-        if n in adapters or _is_a_scale(weights[n]) or (is_pretrained and (n in body or is_trained[last]))
-    ]
+    kept = {*body, *([last] if is_trained[last] else [])} if is_pretrained else set()
+    anchored = [name for name in weights if name in adapters or name in kept or _is_a_scale(weights[name])]
     fresh = [name for name in weights if name not in anchored]
     is_sgd = isinstance(updater(optimizer), torch.optim.SGD)
     if is_sgd:  # an adaptive step suffers far less
@@ -94,11 +90,7 @@ def choose(slots: list[Slot], optimizer: Optimizer, validation: Validation, hint
         fresh = free if free or anchored else fresh
     first = validation.evaluator.dense_first_layer()
     inputs = [slot.name for slot in slots if slot.owners[-1] is first and slot.name in fresh]
-    terms = {
-        "L2": fresh,
-        "FeatureLasso": inputs,
-        "L2SP": anchored,
-    }
+    terms = {"L2": fresh, "FeatureLasso": inputs, "L2SP": anchored}
     if not anchored and _classifies_from_scratch(validation):
         layers = [slot for slot in slots if isinstance(slot.owners[-1], (nn.Linear, *CONVOLUTIONS))]
         terms["SpectralNorm"] = [slot.name for slot in layers if slot.name in fresh and _is_plain(slot)]

@@ -70,20 +70,15 @@ def overfits(
     widening, width = (now.gap - early.gap) / doubt, (now.gap - history[0].gap) / doubt
     is_overconfident = now.overconfidence > 2 * _error([sample.overconfidence for sample in last])
     # A linear model converges before a widening shows. A clipped gradient makes the gap wide from the start.
-    if (
-        is_linear
-        and is_overconfident
-        and change > -_STALL
-        and now.gap - min(history[0].gap, 0) > doubt * _WIDE
-    ):
+    is_wide_already = now.gap - min(history[0].gap, 0) > doubt * _WIDE
+    if is_linear and is_overconfident and is_wide_already and change > -_STALL:
         return True
     lowest = min(check.loss for check in checks)
     # Noisy batches keep the gap narrow while the loss climbs, and a quick learner has memorised already.
     is_past_its_best = step >= 2 * EARLIEST and min(recent) - lowest > doubt * _STALL * abs(lowest)
     if change > _RISE:
-        return widening > _WIDENING or (
-            is_past_its_best and (width > _WIDE or (is_overconfident and widening > 0))
-        )
+        has_memorised = width > _WIDE or (is_overconfident and widening > 0)
+        return widening > _WIDENING or (is_past_its_best and has_memorised)
     is_wide = widening > _WIDE or (width > 2 * _WIDE and widening > 0) or (is_past_its_best and width > _WIDE)
     return change > -_STALL and is_wide
 

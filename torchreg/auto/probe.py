@@ -80,10 +80,9 @@ class Probe:
         updates, (loss, *means) = rest[: len(updates)], rest[len(updates) :]
         total = grams.sum(0).tolist()
         self.is_training_finite = math.isfinite(total[_TRAINING][_TRAINING])
-        gap = math.log(total[_VALIDATION][_VALIDATION] + _TINY) - math.log(
-            total[_TRAINING][_TRAINING] + _TINY
-        )
-        sample = Sample(self._step, loss, gap, total[_VALIDATION][_WEIGHTS] - total[_TRAINING][_WEIGHTS])
+        held_out, training = (math.log(total[row][row] + _TINY) for row in (_VALIDATION, _TRAINING))
+        overconfidence = total[_VALIDATION][_WEIGHTS] - total[_TRAINING][_WEIGHTS]
+        sample = Sample(self._step, loss, held_out - training, overconfidence)
         readings = [self._reading(*own, total) for own in zip(grams.tolist(), updates, strict=True)]
         return sample, readings, [ranks * mean for mean in means]
 

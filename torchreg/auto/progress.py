@@ -55,15 +55,11 @@ class Progress:
             warnings.warn(self._failure(), stacklevel=2)
 
     def _failure(self) -> str:
+        subject = "The validation loss or its gradient"
+        advice = "the validation data, and the loss in eval mode"
         if self.is_training_at_fault:
-            return (
-                "The training gradient was NaN or infinite, so Auto could not set the strength. Check the "
-                "training data and its loss."
-            )
-        return (
-            "The validation loss or its gradient was NaN or infinite, so Auto could not set the strength. "
-            "Check the validation data, and the loss in eval mode."
-        )
+            subject, advice = "The training gradient", "the training data and its loss"
+        return f"{subject} was NaN or infinite, so Auto could not set the strength. Check {advice}."
 
     def report(self, verdict: str) -> list[str]:
         if self.failures and (self.failures >= _PATIENCE or not self.history):
@@ -71,12 +67,8 @@ class Progress:
         if self.overfit_at is None:
             subject = "The rest of the" if any(term.first for term in self.terms.values()) else "The"
             verdict += f" {subject} penalty waits for clearer signs, and never started."
-        lines = [verdict]
-        if self.is_shifted:
-            lines.append(
-                "The validation inputs differ from training's, so the penalty needed clearer overfitting."
-            )
-        return lines
+        shift = "The validation inputs differ from training's, so the penalty needed clearer overfitting."
+        return [verdict, shift] if self.is_shifted else [verdict]
 
     def state_dict(self) -> State:
         lists = {"history": list(map(list, self.history)), "checks": list(map(list, self.checks))}

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .._core.checks import State, StoredState, check_state
+from .._core.checks import State, StoredState, check_module, check_state
 from .._core.evaluation import Loss
 from .._core.handle import Handle
 from .._core.model.wrappers import reshard, unwrap
@@ -60,10 +60,7 @@ def regularize(
     >>> regularize(model, torch.optim.Adam(model.parameters()), validation, loss)
     Handle(L2 + FeatureLasso (gradient) with Auto, step=0, strength=0)
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"regularize looks at the layers, so pass the nn.Module, not a {type(model).__name__}."
-        )
+    check_module("regularize", model)
     if validation is None or loss is None:
         raise ValueError("regularize needs validation batches, and a function loss(model, batch).")
     if score is not None and not keep_best:

@@ -15,6 +15,7 @@ from .modes import Mode
 from .plan import Part
 
 _NEGLIGIBLE = 1e-3
+_UNBOUNDED = (math.inf, -math.inf)  # defaults that have no literal
 
 
 def pulls(mode: Mode, strengths: list[float], is_in_gradient: bool) -> dict[str, float]:
@@ -27,10 +28,8 @@ def pulls(mode: Mode, strengths: list[float], is_in_gradient: bool) -> dict[str,
                 gradients.update({p: strength * gather(unit) for p, unit in zip(weights, units, strict=True)})
         added = [each for part, each in zip(plan.parts, own, strict=True) if mode.through_gradient(part.term)]
         for name, gradients in zip(plan.names, own, strict=True):
-            rivals = [
-                _rival(mode, p, [each[p] for each in added if p in each and is_in_gradient])
-                for p in gradients
-            ]
+            ours = {p: [each[p] for each in added if p in each and is_in_gradient] for p in gradients}
+            rivals = [_rival(mode, p, ours[p]) for p in gradients]
             rival = float(add_up([squared(each).sum() for each in rivals if each is not None]))
             if rival > 0 or not gradients:
                 square = float(add_up([squared(each).sum() for each in gradients.values()]))
@@ -43,17 +42,13 @@ def _rival(mode: Mode, weight: Tensor, added: list[Tensor]) -> Tensor | None:
     group = mode.optimizer.param_groups[mode.plan.group_of[id(weight)]]
     state = updater(mode.optimizer).state.get(weight, {})
     gradient = None if weight.grad is None else upcast(gather(weight.grad)).to_dense()
-    momentum = next(
-        (state[key] for key in ("exp_avg", "momentum_buffer") if state.get(key) is not None), None
-    )
-    spread = None
+    momentum, spread = state.get("exp_avg", state.get("momentum_buffer")), None
     if "exp_avg_sq" in state and "betas" in group and state["exp_avg_sq"].shape == weight.shape:
         count = max(float(state.get("step", math.inf)), 1)
         spread = (upcast(gather(state["exp_avg_sq"])).abs() / (1 - float(group["betas"][1]) ** count)).sqrt()
         if isinstance(mode, Decoupled) and momentum is not None:
-            return (
-                gather(momentum) / (1 - float(group["betas"][0]) ** count) / (spread + group.get("eps", 1e-8))
-            )
+            mean = gather(momentum) / (1 - float(group["betas"][0]) ** count)
+            return mean / (spread + group.get("eps", 1e-8))
     if isinstance(mode, Decoupled):
         return gradient if momentum is None else upcast(gather(momentum))
     return spread if gradient is None else gradient - sum(added, torch.zeros(()))
@@ -84,7 +79,7 @@ def too_weak(pulls: dict[str, float]) -> list[str]:
     ]
 
 
-def call_to_paste(mode: Mode, strengths: list[float], is_kept: bool) -> list[str]:
+def call_to_paste(mode: Mode, strengths: list[float], is_kept: bool, fading_steps: int) -> list[str]:
     """No lines where a term is the user's own, or has arguments that cannot be written out."""
     plan = mode.plan
     if not isinstance(plan.model, nn.Module):
@@ -98,13 +93,12 @@ def call_to_paste(mode: Mode, strengths: list[float], is_kept: bool) -> list[str
         options += ", cautious=True"
     if not mode.precondition:
         options += ", precondition=False"
-    lines = [
-        # At a constant rate a penalty keeps Adam's steps large, so the last weights are noisy.
-        "To repeat this with fixed strengths, beside keep_best or a learning rate that falls to 0:"
-        if is_kept
-        else "To train from the start with these strengths:",
-        f"    torchreg.attach({' + '.join(map(str, terms))}, model, optimizer, {options})",
-    ]
+    purpose = "To train from the start with these strengths:"
+    if fading_steps:
+        options += f", schedule=torchreg.schedules.Cosine(1, 0, steps={fading_steps})"
+    elif is_kept:  # at a constant rate a penalty keeps Adam's steps large, so the last weights are noisy
+        purpose = "To repeat this with fixed strengths, beside keep_best or a learning rate that falls to 0:"
+    lines = [purpose, f"    torchreg.attach({' + '.join(map(str, terms))}, model, optimizer, {options})"]
     decays = [strength for _, part, strength in acting if part.kind == "L2" and type(mode) is Decoupled]
     return lines + [
         f"On its weights, that L2 equals AdamW's weight_decay={2 * decay:.4g}." for decay in decays
@@ -116,18 +110,11 @@ def _code(penalty: Penalty, part: Part, strength: float, model: nn.Module) -> st
     if not type(penalty).__module__.startswith("torchreg.") or getattr(penalty, "_importance", None):
         return None
     if part.kind != "ChannelLasso":
-        flags = {name: getattr(selector, name) for name in ("biases", "norms")}
-        options |= {
-            name: flag
-            for name, flag in flags.items()
-            if flag != (name == "norms" and part.kind == "Lipschitz")
-        }
+        options |= {"biases": True} if selector.biases else {}
+        options |= {"norms": selector.norms} if selector.norms != (part.kind == "Lipschitz") else {}
     if selector.include is not None or selector.exclude:
-        usual = [
-            s.name
-            for s in Selector(biases=selector.biases, norms=selector.norms).slots(Catalogue(model))
-            if s.trainable
-        ]
+        unfiltered = Selector(biases=selector.biases, norms=selector.norms)
+        usual = [slot.name for slot in unfiltered.slots(Catalogue(model)) if slot.trainable]
         names = [slot.name for slot in part.slots]
         others = [name for name in usual if name not in names]
         if len(others) >= len(names) or not set(names) <= set(usual):
@@ -138,14 +125,8 @@ def _code(penalty: Penalty, part: Part, strength: float, model: nn.Module) -> st
         options["stacked"] = [glob.escape(slot.name) for slot in part.slots if slot.stacked]
     if part.kind == "Prior" or getattr(penalty, "example_inputs", None) is not None:
         return None
-    arguments = [
-        f"{strength:.4g}",
-        *(f"{name}={value!a}" for name, value in options.items() if not _is_infinite(value)),
-    ]
+    arguments = [f"{strength:.4g}"]
+    arguments += [f"{name}={value!a}" for name, value in options.items() if value not in _UNBOUNDED]
     if part.kind == "L2SP":
         arguments.append("reference=model.state_dict()")
     return f"torchreg.{part.kind}({', '.join(arguments)})"
-
-
-def _is_infinite(value: object) -> bool:
-    return isinstance(value, float) and math.isinf(value)

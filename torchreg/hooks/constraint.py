@@ -158,6 +158,4 @@ class Constraint(Hook):
 def _is_close(new: Tensor, old: Tensor, precision: float) -> bool:
     rounding = (1 if is_half(old) else 16) * torch.finfo(old.dtype).eps
     new, old = gather(new), gather(old)
-    return (
-        bool((new - old).abs().max() <= max(precision, rounding) * old.abs().max()) if old.numel() else True
-    )
+    return not old.numel() or bool((new - old).abs().max() <= max(precision, rounding) * old.abs().max())

@@ -97,6 +97,10 @@ class Controller(ABC):
         """Fixed strengths that stand for those which led to this step."""
         return self._strengths(mode, factor)
 
+    def _should_fade(self, acting: list[str]) -> bool:
+        """Whether a run that repeats these terms ends better if they fall to 0."""
+        return False
+
     def _is_idle(self, step: int) -> bool:
         """Whether this step needs nothing of the hook: no penalty, and no look at the run."""
         return False

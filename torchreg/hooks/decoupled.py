@@ -19,6 +19,7 @@ from .._core.tensors import (
     is_half,
     is_sharded,
     local,
+    parameters_of,
     placed_like,
     upcast,
 )
@@ -49,7 +50,7 @@ class Decoupled(Mode):
             return
         rates = self.rates(scaling)
         # These come first, so that every term sees the weights before the step.
-        moves = self._by_autograd() if self._indirect or self._reusing else []
+        moves = self.whole_gradients()
         for batch in self.plan.batches:
             gradients = map(attrgetter("grad"), batch.tensors)
             if not is_half(batch.tensors[0]) and type(None) not in map(type, gradients):
@@ -63,13 +64,16 @@ class Decoupled(Mode):
         moving = self._in_use() if moves else set()
         for strength, group, parameters, gradients_ in moves:
             pairs = [pair for pair in zip(parameters, gradients_, strict=True) if pair[0] in moving]
-            sites = [Site(f"#{self.plan.name_of[id(p)]}", None, p) for p, _ in pairs]
+            sites = [self._bare_site(p) for p, _ in pairs]
             for span, tensors in self.residuals.updating(sites) if sites else ():
                 add_all_scaled_(tensors, [gradient for _, gradient in pairs[span]], strength * rates[group])
 
+    def _bare_site(self, parameter: Tensor) -> Site:
+        return Site(f"#{self.plan.name_of[id(parameter)]}", None, parameter)
+
     def _in_use(self) -> set[Tensor]:
         """As under AdamW, a weight with no gradient stays. With no data at all, the penalty acts alone."""
-        stepped = [p for group in self.optimizer.param_groups for p in group["params"]]
+        stepped = parameters_of(self.optimizer)
         return {p for p in stepped if p.grad is not None} or set(() if self.spares_untrained else stepped)
 
     def _descend(
@@ -101,11 +105,6 @@ class Decoupled(Mode):
             return push
         return placed_like(push, weight) if is_sharded(push) else push.to_dense()
 
-    def _by_autograd(self) -> list[tuple[float, int, list[Tensor], list[Tensor]]]:
-        """λ, the parameter group, its parameters and their ∇Ω, for terms that no batch has."""
-        fresh = [(1.0, self.plan.group_of[id(p)], [p], [grad]) for p, grad in self.indirect_gradients()]
-        return fresh + self.reused_gradients()
-
 
 class Cautious(Decoupled):
     """Applies the decay only where the optimizer's own step goes the same way, or nowhere."""
@@ -126,7 +125,7 @@ class Cautious(Decoupled):
 
     def _remember(self, scaling: Scaling) -> None:
         self._others: dict[Tensor, list[tuple[float, Tensor]]] = {}
-        for strength, _, parameters, gradients in self._by_autograd():
+        for strength, _, parameters, gradients in self.whole_gradients():
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 self._others.setdefault(parameter, []).append((strength, gradient))
         in_use = self._in_use() if any(self.plan.strengths) else set()
@@ -152,9 +151,7 @@ class Cautious(Decoupled):
             if is_half(weight) and weight.grad is not None:
                 back = back.where(back != 0, self._meant_step_back(weight))
             agrees = back.mul_(local(move)).le_(0)
-            for _, (exact,) in self.residuals.updating(
-                [Site(f"#{self.plan.name_of[id(weight)]}", None, weight)]
-            ):
+            for _, (exact,) in self.residuals.updating([self._bare_site(weight)]):
                 local(exact).addcmul_(local(move), agrees)
 
     def _meant_step_back(self, weight: Tensor) -> Tensor:

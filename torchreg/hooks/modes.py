@@ -10,7 +10,7 @@ from torch import Tensor, optim
 from .._core.optimizers.dispatch import Phases, Scaling
 from .._core.optimizers.wrappers import updater
 from .._core.replicas import Replicas
-from .._core.tensors import Scalar, add_all_scaled_, add_scaled_, is_sharded, placed_like
+from .._core.tensors import Scalar, add_all_scaled_, is_sharded, placed_like
 from .._core.terms.term import Groups, Term
 from .gradient_cache import GradientCache
 from .plan import Plan, TermSites, gradients_of, indirect_omega, is_indirect, omega
@@ -18,7 +18,9 @@ from .residuals import Residuals
 
 
 class Mode:
-    name: ClassVar[str]
+    """This is gradient mode, which the others build on."""
+
+    name: ClassVar[str] = "gradient"
     assumption: ClassVar[str | None] = None  # about an unknown optimizer
 
     def __init__(self, optimizer: optim.Optimizer, precondition: bool, replicas: Replicas) -> None:
@@ -87,42 +89,32 @@ class Mode:
                 if self.through_gradient(run.term):
                     targets = targets or list(map(dense_gradient, batch.tensors))
                     add_gradient(run, targets, signs[batch.group])
-        for parameter, gradient in self.indirect_gradients():
-            add_scaled_(dense_gradient(parameter), gradient, signs[self.plan.group_of[id(parameter)]])
-        for strength, group, parameters, gradients in self.reused_gradients():
+        for strength, group, parameters, gradients in self.whole_gradients():
             add_all_scaled_(list(map(dense_gradient, parameters)), gradients, strength * signs[group])
-        if self._needs_sparse and self._touches_gradients():
+        if self._needs_sparse and any(self.through_gradient(part.term) for part in self.plan.parts):
             for parameter in self.plan.parameters:
                 if parameter.grad is not None and not parameter.grad.is_sparse:
                     parameter.grad = parameter.grad.to_sparse(1)
-
-    def _touches_gradients(self) -> bool:
-        return any(self.through_gradient(part.term) for part in self.plan.parts)
 
     def gradient_scales(self, scaling: Scaling) -> list[Scalar]:
         """What a gradient must be multiplied by to join each parameter group's."""
         scale = self.period * scaling.gradient_scale
         return [-scale if group.get("maximize") else scale for group in self.optimizer.param_groups]
 
-    def indirect_gradients(self) -> list[tuple[Tensor, Tensor]]:
-        """λ∇Ω of whole-network terms and of weights that are computed from other parameters."""
-        if not self._indirect:
-            return []
-        parts = [(self.plan.parts[index], self.plan.strengths[index]) for index in self._indirect]
-        with self.agreeing():
-            values = [indirect_omega(part, part.term, strength) for part, strength in parts if strength]
-            return gradients_of(values, self.plan.parameters)
+    def whole_gradients(self) -> list[tuple[float, int, list[Tensor], list[Tensor]]]:
+        """λ, a parameter group, its parameters and their ∇Ω, for the terms that no batch has.
 
-    def reused_gradients(self) -> list[tuple[float, int, list[Tensor], list[Tensor]]]:
-        """For each term with `every` and each parameter group: λ, the group, its parameters and their ∇Ω."""
-        if self._reusing and self.cache.due(self.step):
+        Those are terms of the whole network, on weights that are computed from others, or with `every`.
+        """
+        plan, fresh = self.plan, []
+        if self._indirect or (self._reusing and self.cache.due(self.step)):
             with self.agreeing():
+                parts = [(plan.parts[index], plan.strengths[index]) for index in self._indirect]
+                values = [indirect_omega(part, part.term, strength) for part, strength in parts if strength]
+                fresh = gradients_of(values, plan.parameters)
                 self.cache.refresh(self.step)
-        return [
-            (self.plan.strengths[index], *in_group)
-            for index in self._reusing
-            for in_group in self.cache.of(self.plan.parts[index])
-        ]
+        reused = [(plan.strengths[i], *each) for i in self._reusing for each in self.cache.of(plan.parts[i])]
+        return [(1.0, plan.group_of[id(p)], [p], [gradient]) for p, gradient in fresh] + reused
 
     def omega(self) -> float:
         """The same on every rank."""
@@ -139,10 +131,8 @@ class Mode:
 
 def add_gradient(run: TermSites, targets: Sequence[Tensor], scale: Scalar) -> None:
     assert run.term.add_gradient is not None
-    for site in run.sites:
-        if site.strength:
-            return run.term.add_gradient(run.sites, targets, scale)
-    return None
+    if any(site.strength for site in run.sites):
+        run.term.add_gradient(run.sites, targets, scale)
 
 
 def dense_gradient(parameter: Tensor) -> Tensor:
@@ -155,10 +145,6 @@ def dense_gradient(parameter: Tensor) -> Tensor:
     elif is_sharded(gradient):  # each rank's part of a sum would get the whole penalty
         gradient = parameter.grad = placed_like(gradient, parameter)
     return gradient
-
-
-class Gradient(Mode):
-    name = "gradient"
 
 
 def require_learning_rates(optimizer: optim.Optimizer, mode: str) -> None:

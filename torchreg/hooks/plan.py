@@ -18,7 +18,7 @@ from .._core.model.selection import Catalogue
 from .._core.model.sites import Site, tensors_of
 from .._core.model.slots import Slot
 from .._core.model.wrappers import Resolved, parameters_by_name, reshard
-from .._core.tensors import full_precision, outside_autograd, share_of_zeros, upcast
+from .._core.tensors import full_precision, outside_autograd, parameters_of, share_of_zeros, upcast
 from .._core.terms.memory import Estimation, Kept
 from .._core.terms.term import Groups, Term
 from ..penalties.base import Penalty, Use
@@ -62,7 +62,7 @@ class Plan:
         self.penalty, self.model, self._optimizer, self._compile = penalty, model, optimizer, compile
         self._estimates = {} if estimates is None else estimates
         self.summands, self._contents = [part for _, part in penalty._summands()], _contents(optimizer)
-        self._pinned = [p for group in optimizer.param_groups for p in group["params"]]  # keeps the ids valid
+        self._pinned = parameters_of(optimizer)  # keeps the ids valid
         self.group_of = {key: group for group, key, _ in self._contents}
         # An Ω of the whole network may read any parameter.
         self.named = {name: p for name, p in parameters_by_name(model).items() if id(p) in self.group_of}
@@ -268,9 +268,7 @@ def _direct_sites(part: Part) -> list[Site]:
 
 
 def _members(modules: list[nn.Module]) -> list[int]:
-    return [
-        id(member) for m in modules for members in (m._modules, m._parameters) for member in members.values()
-    ]
+    return [id(member) for m in modules for member in (*m._modules.values(), *m._parameters.values())]
 
 
 def _placement(tensor: Tensor) -> tuple[torch.device, torch.dtype]:

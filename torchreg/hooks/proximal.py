@@ -65,16 +65,8 @@ class Proximal(Mode):
             for group in self.optimizer.param_groups:
                 sizes.is_per_weight(group)  # raises if there is no rule
         super().adopt(plan)
-        self._joint = joint
-        self._sizes, self._work = sizes, work
-        self.makes_zeros = [
-            bool(
-                part.term.joint_prox
-                or (_by_prox(part.term, plan) and part.term.prox and part.term.prox.makes_zeros)
-            )
-            for part in plan.parts
-        ]
-        self.shrunk = shrunk
+        self._joint, self._sizes, self._work, self.shrunk = joint, sizes, work, shrunk
+        self.makes_zeros = [_makes_zeros(part.term, plan) for part in plan.parts]
 
     def _check_joint(self, kind: str, weights: list[Tensor], available: set[int]) -> None:
         if not available.issuperset(map(id, weights)) or any(is_half(w) or w.is_complex() for w in weights):
@@ -138,10 +130,8 @@ class Proximal(Mode):
                 for span, tensors in self.residuals.updating(sites):
                     work.shrink(holding(sites[span], tensors), size.of(span).times(scaling.taken))
         for index, prox in self._joint.items():
-            if self.plan.strengths[index]:
-                prox.shrink(
-                    partial(self._step_of, self.plan.strengths[index] * scaling.taken), self.keeps_scale
-                )
+            if strength := self.plan.strengths[index]:
+                prox.shrink(partial(self._step_of, strength * scaling.taken), self.keeps_scale)
 
     def groups(self) -> list[Groups]:
         found = self.plan.channel_groups()
@@ -149,6 +139,10 @@ class Proximal(Mode):
             if part.term.prox and makes_zeros:
                 found += [(part.term.prox.groups or single_weights)(slot.site()) for slot in part.slots]
         return found
+
+
+def _makes_zeros(term: Term, plan: Plan) -> bool:
+    return bool(term.joint_prox or (term.prox and term.prox.makes_zeros and _by_prox(term, plan)))
 
 
 def _by_prox(term: Term, plan: Plan) -> bool:

@@ -21,12 +21,12 @@ from .collapse import CollapseMonitor
 from .controller import Context, Controller, Reach, Schedule, Unsteered, check_schedule
 from .decoupled import Cautious, Decoupled
 from .gradient_cache import GradientCache
-from .modes import Gradient
+from .modes import Mode
 from .plan import Plan
 from .proximal import Proximal
 from .zeros import Masks
 
-MODES = {mode.name: mode for mode in (Gradient, Decoupled, Proximal)}
+MODES = {mode.name: mode for mode in (Mode, Decoupled, Proximal)}
 
 
 def attach(
@@ -121,9 +121,8 @@ class Regularizer(Hook):
         self.replicas.forget()  # a controller may have measured Ω, and DDP may yet wrap the model
         self.plan.set_strengths(self.strengths())
         if idle := [part.kind for part in self.plan.parts if compile and not part.term.compiles]:
-            warnings.warn(
-                f"compile=True cannot serve {' or '.join(idle)}, which runs without it.", stacklevel=3
-            )
+            kinds = " or ".join(idle)
+            warnings.warn(f"compile=True cannot serve {kinds}, which runs without it.", stacklevel=3)
         self.listen(self.mode.assumption)
         if isinstance(schedule, Controller):
             self.dispatcher.add(self._masks, [])
@@ -163,9 +162,7 @@ class Regularizer(Hook):
     def begin_step(self, scaling: Scaling) -> Phases | None:
         if not self.is_acting:
             return None
-        if is_capturing(self.plan.parameters[0]) and not (
-            self.schedule is None and all(part.term.every == 1 for part in self.plan.parts)
-        ):
+        if (self.schedule is not None or self.mode.is_caching) and is_capturing(self.plan.parameters[0]):
             raise RuntimeError(
                 "A CUDA graph would replay this step's λ and gradient forever. Leave out schedule= and "
                 "every=, or run optimizer.step() outside the graph."
@@ -185,10 +182,8 @@ class Regularizer(Hook):
         before_update = self.controller._before_step(self.mode, scaling)
         self.plan.set_strengths(self.controller._strengths(self.mode, self._scheduled()))
         phases = self._phases
-        is_off = not any(self.plan.strengths) and (
-            self.controller._sets_each_term or not self.mode.is_caching
-        )
-        if is_off or self.mode.step % self.mode.period:
+        fills_cache = self.mode.is_caching and not self.controller._sets_each_term
+        if step % self.mode.period or not (any(self.plan.strengths) or fills_cache):
             phases = Phases(end_step=self._end_step)  # while λ is 0, no bit changes
         if before_update is None:
             return phases
@@ -254,11 +249,8 @@ class Regularizer(Hook):
 
     def report(self) -> list[str]:
         strengths = self.strengths()
-        lines = [
-            *super().report(),
-            advice.strengths_in_words(self.mode, strengths),
-            *self.controller._report(self._factor),
-        ]
+        lines = [*super().report(), advice.strengths_in_words(self.mode, strengths)]
+        lines += self.controller._report(self._factor)
         if self.schedule is None and self.step and advice.can_measure_alone(self.mode):
             lines += advice.too_weak(self._pulls())
         return lines
@@ -267,7 +259,9 @@ class Regularizer(Hook):
         strengths = self.strengths()
         if step is not None:
             strengths = self.controller._strengths_before(self.mode, self._scheduled(), step)
-        return advice.call_to_paste(self.mode, strengths, step is not None)
+        acting = [name for name, strength in zip(self.plan.names, strengths, strict=True) if strength]
+        fading_steps = self.step if self.controller._should_fade(acting) else 0
+        return advice.call_to_paste(self.mode, strengths, step is not None, fading_steps)
 
     def remove(self) -> None:
         if self in self.dispatcher.listeners:

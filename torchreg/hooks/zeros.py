@@ -11,7 +11,7 @@ from .._core.hook import Hook, NoWeights
 from .._core.model.wrappers import Model, parameters_by_name, reshard
 from .._core.optimizers.dispatch import Limits, Listener, Phases, Scaling
 from .._core.stored import FORMAT, owner_of
-from .._core.tensors import gather, local, shard_like, share_of_zeros
+from .._core.tensors import gather, local, parameters_of, shard_like, share_of_zeros
 
 
 def keep_zeros(model: Model, optimizer: Optimizer) -> Handle:
@@ -99,7 +99,7 @@ class KeepZeros(Hook):
         self.listen(assumption=None)
 
     def _mask_newcomers(self) -> None:
-        stepped = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
+        stepped = {id(p) for p in parameters_of(self.optimizer)}
         if stepped == self._stepped:
             return
         reshard(self.model)

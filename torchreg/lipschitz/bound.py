@@ -12,7 +12,7 @@ from .._core.linalg.chains import certain_chain
 from .._core.linalg.convolution import Convolution
 from .._core.model.running import provable, runnable
 from .._core.model.shared_copy import shared_weight_copy
-from .._core.tensors import exact_arithmetic
+from .._core.tensors import exact_arithmetic, fixed_noise
 from .capture import EXPORTING, Captured, capture
 from .exact import exact_outputs, refuse_if_batches_differ
 from .flow import PairNorms
@@ -107,7 +107,7 @@ def _is_usable(tensor: Tensor) -> bool:
 
 def refuse_if_steeper(model: nn.Module, example: Tensor, bound: float) -> None:
     """A last guard against what a graph cannot show, such as a write through `.data`."""
-    noise = torch.randn(example.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    noise = fixed_noise(example.shape)
     slope = secant(shared_weight_copy(model), noise.to(example), -noise.to(example))
     if slope > 1.02 * bound:
         raise ValueError(
@@ -117,6 +117,6 @@ def refuse_if_steeper(model: nn.Module, example: Tensor, bound: float) -> None:
 
 
 def _try_a_batch(module: nn.Module, input_shape: tuple[int, ...], like: Tensor) -> None:
-    pair = torch.randn(2, *input_shape, generator=torch.Generator().manual_seed(0), device="cpu").to(like)
+    pair = fixed_noise((2, *input_shape)).to(like)
     with suppress(RuntimeError):  # a model that takes single examples only
         refuse_if_batches_differ(module, pair, exact_outputs(module, pair))

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import check_choice
+from .._core.checks import check_choice, check_module
 from .._core.model.outputs import Output, Recorder
 from .._core.model.selection import Patterns, as_patterns
 from .._core.model.wrappers import plain_name, unwrap
@@ -47,30 +47,19 @@ class Activity:
 
     def __init__(self, penalty: Penalty, model: nn.Module, layers: Patterns, *, per: str = "example") -> None:
         check_on_tensors(penalty)
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"Activity watches layers, so pass the nn.Module, not a {type(model).__name__}.")
+        check_module("Activity", model)
         if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
             raise ValueError("Activity cannot tell DataParallel's replicas from repeated calls. Use DDP.")
         self.penalty, self.per = penalty, check_choice("per", per, ("example", "token"))
         self._recorder = Recorder()
-        modules = {
-            plain_name(name): module for name, module in unwrap(model).named_modules(remove_duplicate=False)
-        }
+        modules = {plain_name(name): m for name, m in unwrap(model).named_modules(remove_duplicate=False)}
         chosen = _matching(modules, as_patterns("layers", layers))
-        names = {modules[name]: name for name in chosen}
-        around = {
-            module: name
-            for name, module in modules.items()
-            if any(_contains(name, inner) for inner in chosen)
-        }
-        self._hooks = [
-            m.register_forward_hook(partial(self._recorder.record, name)) for m, name in names.items()
-        ]
+        watched, recorder = {modules[name]: name for name in chosen}, self._recorder
+        around = {m: name for name, m in modules.items() if any(_contains(name, each) for each in chosen)}
+        self._hooks = [m.register_forward_hook(partial(recorder.record, name)) for m, name in watched.items()]
         for module, name in around.items():
-            self._hooks.append(module.register_forward_pre_hook(partial(self._recorder.enter, name)))
-            self._hooks.append(
-                module.register_forward_hook(partial(self._recorder.leave, name), always_call=True)
-            )
+            self._hooks.append(module.register_forward_pre_hook(partial(recorder.enter, name)))
+            self._hooks.append(module.register_forward_hook(partial(recorder.leave, name), always_call=True))
 
     def __call__(self, mask: Tensor | None = None) -> Tensor:
         terms = []
@@ -96,10 +85,8 @@ class Activity:
         kept_entries = kept.view(*kept.shape, *[1] * (output.ndim - kept.ndim))
         if isinstance(self.penalty, OnLogits):
             with full_precision(output.device):
-                return (
-                    self.penalty.strength
-                    * self.penalty.by_position(output).where(kept_entries[..., 0], 0).sum()
-                )
+                values = self.penalty.by_position(output)
+            return self.penalty.strength * values.where(kept_entries[..., 0], 0).sum()
         if all(type(part) in _FREE_AT_ZERO for _, part in self.penalty._summands()):
             return self.penalty(output.where(kept_entries, 0))
         return self.penalty(output[kept])
@@ -111,15 +98,8 @@ class Activity:
             return positions * max(shape[0 if mask is None else mask.ndim : -1].numel(), 1)
         if mask is None or mask.ndim <= axis:
             return max(output.sequences or shape[axis:][:1].numel(), 1)
-        return (
-            mask.bool()
-            .movedim(axis, 0)
-            .reshape(shape[axis], -1)
-            .any(1)
-            .sum()
-            .clamp_min(1)
-            .to(output.tensor.device)
-        )
+        is_real = mask.bool().movedim(axis, 0).reshape(shape[axis], -1).any(1)
+        return is_real.sum().clamp_min(1).to(output.tensor.device)
 
     def remove(self) -> None:
         """Takes the hooks off the model."""

@@ -77,23 +77,14 @@ class CertifiedLoss(nn.Module):
         if len(weights) < 2 or not (self.training and loss.requires_grad):
             return loss
         reach = _REACH * _spread(logits.detach(), model) / slopes.mean().item() if slopes.any() else math.inf
-        return self._warmed_up(loss, logits, slopes, labels, weights, reach)
-
-    def _warmed_up(
-        self,
-        loss: Tensor,
-        logits: Tensor,
-        slopes: Tensor,
-        labels: Tensor,
-        weights: Sequence[Tensor],
-        reach: float,
-    ) -> Tensor:
-        """The same value, with another gradient while the logits vary too little for the radius.
-
-        Otherwise a network learns only to shrink K, and a deep one only a single direction.
-        """
         if not reach < self.radius:
             return loss
+        # The same value with an easier gradient, or else a network would learn only to shrink K.
+        easier = _worst_case(logits, reach * slopes, labels) + self._spreading(weights, reach)
+        return loss.detach() + (easier - easier.detach())
+
+    def _spreading(self, weights: Sequence[Tensor], reach: float) -> Tensor | float:
+        """Without it, a deep network learns only a single direction."""
         if 0 < reach < _HOPELESS * self.radius and len(weights) < _DEEP:
             raise ValueError(
                 f"The logits vary so little that a radius of {reach:.1g} is within reach, not "
@@ -101,13 +92,10 @@ class CertifiedLoss(nn.Module):
                 "layer that magnifies an input which barely varies, such as a division by a tiny standard "
                 "deviation."
             )
-        spreading: Tensor | float = 0.0
-        if len(weights) >= _DEEP:
-            with full_precision(logits.device):
-                concentration = add_up(list(map(_concentration, weights)))
-            spreading = _SPREADING * (1 - reach / self.radius) * concentration
-        easier = _worst_case(logits, reach * slopes, labels) + spreading
-        return loss.detach() + (easier - easier.detach())
+        if len(weights) < _DEEP:
+            return 0.0
+        with full_precision(weights[0].device):
+            return _SPREADING * (1 - reach / self.radius) * add_up(list(map(_concentration, weights)))
 
     @eagerly
     def _slopes(self, model: nn.Module, input_shape: tuple[int, ...]) -> Tensor:

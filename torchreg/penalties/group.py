@@ -194,9 +194,7 @@ def _grouped(plain: Term, by: str) -> Term:
             if along is None:
                 plain_gradient([site], [target], scale)
                 continue
-            slopes = (
-                along.norms(site.tensor).reciprocal_().nan_to_num_(math.nan, 0.0)
-            )  # a zero group has none
+            slopes = along.norms(site.tensor).reciprocal_().nan_to_num_(math.nan, 0.0)  # 0 at a zero group
             if isinstance(scale, Tensor):
                 target.addcmul_(site.tensor, slopes.mul_(scale), value=along.cost)
             else:

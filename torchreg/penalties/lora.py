@@ -1,6 +1,7 @@
 """How far low-rank adapters have moved their layers."""
 
 from functools import partial
+from itertools import chain
 from weakref import WeakKeyDictionary
 
 import torch
@@ -58,7 +59,7 @@ class LoRANorm(Penalty):
 
     def _term(self, use: Use) -> Term:
         if use.estimation is not None and isinstance(use.model, nn.Module):
-            for adapter in (adapter for adapters in self._layers(use.model) for adapter in adapters):
+            for adapter in chain(*self._layers(use.model)):
                 _start(adapter, use.estimation(self).kept, is_used=False)
 
         def project(together: bool, sites: Sites, bound: float) -> None:
@@ -66,11 +67,8 @@ class LoRANorm(Penalty):
             for scope in [layers] if together else [[adapters] for adapters in layers]:
                 _project(scope, kept, bound)
 
-        return (
-            super()
-            ._term(use)
-            ._replace(projections={"model": partial(project, True), "layer": partial(project, False)})
-        )
+        projections = {"model": partial(project, True), "layer": partial(project, False)}
+        return super()._term(use)._replace(projections=projections)
 
 
 def _start(adapter: Adapter, kept: Kept | None, is_used: bool = True) -> Factors | None:
@@ -146,12 +144,7 @@ def _project(layers: list[list[Adapter]], kept: Kept | None, bound: float) -> No
         if not omega > bound * (1 + 1e-6) and (not 0 < attempt < 8 or not 0 < omega < 0.99 * bound):
             return
         if not moves:
-            pairs = [
-                pair
-                for adapters in layers
-                for each in adapters
-                for pair in _origins(each, _start(each, kept))
-            ]
+            pairs = [pair for each in chain(*layers) for pair in _origins(each, _start(each, kept))]
             moves = [(local(p), shard_like(origin.to(p.dtype), p), local(p).clone()) for p, origin in pairs]
         share = min(share * (bound / omega) ** 0.5 * (1 - 1e-6 * (2**attempt - 1)), 1.0)
         for parameter, origin, moved in moves:

@@ -82,9 +82,8 @@ class L2SP(WeightPenalty):
 
     def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
         start, importance = self._constants(site, tensor)
-        return start + self.prox(tensor - start, step if importance is None else step * importance).to(
-            tensor.dtype
-        )
+        offset = self.prox(tensor - start, step if importance is None else step * importance)
+        return start + offset.to(tensor.dtype)
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
         return plain if use.compile else plain._replace(add_gradient=partial(self._add_gradient, plain))

@@ -53,22 +53,19 @@ class L1(WeightPenalty):
         >>> L1.from_prior(scale=0.5, dataset_size=1000)
         L1(0.002)
         """
-        strength = 1 / (
-            check_count("dataset_size", dataset_size) * check_number("scale", scale, positive=True)
-        )
+        scale = check_number("scale", scale, positive=True)
+        strength = 1 / (check_count("dataset_size", dataset_size) * scale)
         return cls(strength, include=include, exclude=exclude, biases=biases, norms=norms)
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
-        projections = {
-            "model": l1_together,
-            **plain.projections,
-            "unit": row_by_row(_project_l1_rows),
-            "input": row_by_row(_project_l1_rows, "input"),
-        }
         term = _elementwise_term(plain, lambda: (1.0, 0.0), use.compile)
-        return term._replace(
-            projections=projections, norm=Norm(1, lambda rows: rows.abs().sum(1, keepdim=True)), key="L1"
-        )
+        norm = Norm(1, lambda rows: rows.abs().sum(1, keepdim=True))
+        return term._replace(projections=_on_balls(plain, l1_together, _project_l1_rows), norm=norm, key="L1")
+
+
+def _on_balls(plain: Term, together: Project, rows: Callable[[Tensor, float], Tensor]) -> dict[str, Project]:
+    by_rows = {"unit": row_by_row(rows), "input": row_by_row(rows, "input")}
+    return {"model": together, **plain.projections, **by_rows}
 
 
 def _project_l1_rows(rows: Tensor, bound: float) -> Tensor:
@@ -119,16 +116,9 @@ class L2(WeightPenalty):
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
         term = _elementwise_term(plain, lambda: (0.0, 1.0), use.compile)
-        together = partial(l2_together, term.value)
-        projections: dict[str, Project] = {
-            "model": together,
-            **plain.projections,
-            "unit": row_by_row(_project_l2_rows),
-            "input": row_by_row(_project_l2_rows, "input"),
-        }
-        return term._replace(
-            projections=projections, norm=Norm(2, lambda rows: squared(rows).sum(1, keepdim=True)), key="L2"
-        )
+        projections = _on_balls(plain, partial(l2_together, term.value), _project_l2_rows)
+        norm = Norm(2, lambda rows: squared(rows).sum(1, keepdim=True))
+        return term._replace(projections=projections, norm=norm, key="L2")
 
 
 def _project_l2_rows(rows: Tensor, bound: float) -> Tensor:

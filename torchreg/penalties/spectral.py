@@ -90,9 +90,9 @@ class SpectralNorm(WeightPenalty):
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
         def estimation() -> Estimation:
-            return (
-                use.estimation(self) if use.estimation else self._memory.estimation(use.model, self.training)
-            )
+            if use.estimation:
+                return use.estimation(self)
+            return self._memory.estimation(use.model, self.training)
 
         spectra = Spectra(self, estimation, lambda: self._calls(use.model))
         return plain._replace(
@@ -124,10 +124,5 @@ class SpectralNorm(WeightPenalty):
             refuse_own_forward(Site(*weight))
 
     def _options(self) -> dict[str, object]:
-        options = {"squared": self.squared, "conv": self.conv, "input_shape": self.input_shape}
         defaults = {"squared": True, "conv": "operator", "input_shape": None, "iterations": 1, "every": 1}
-        return {
-            k: v
-            for k, v in (options | {"iterations": self.iterations, "every": self.every}).items()
-            if v != defaults[k]
-        }
+        return {name: getattr(self, name) for name in defaults if getattr(self, name) != defaults[name]}

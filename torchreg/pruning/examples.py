@@ -1,6 +1,6 @@
 """The inputs that a model is traced and checked on, and its outputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import NamedTuple, Self
@@ -13,7 +13,7 @@ from .._core.checks import check_shape
 from .._core.libraries import is_decoder_cache
 from .._core.model.running import example_input, own_randomness, run_example
 from .._core.model.shared_copy import shared_weight_copy
-from .._core.tensors import exact_arithmetic
+from .._core.tensors import exact_arithmetic, fixed_noise
 
 _EXAMPLES = 2
 
@@ -39,18 +39,10 @@ class Example(NamedTuple):
         like = example_input(model, input_shape or ())
         if input_shape is not None:
             run_example(shared_weight_copy(model), input_shape)
-            noise = torch.randn(
-                _EXAMPLES, *input_shape, generator=torch.Generator().manual_seed(seed), device="cpu"
-            )
-            return cls((noise.to(like),), {})
-        example = (
-            cls((), dict(inputs))
-            if isinstance(inputs, Mapping)
-            else cls(inputs if isinstance(inputs, tuple) else (inputs,), {})
-        )
-        example = tree_map_only(
-            Tensor, lambda t: t.to(like) if t.is_floating_point() else t.to(like.device), example
-        )
+            return cls((fixed_noise((_EXAMPLES, *input_shape), seed).to(like),), {})
+        args = inputs if isinstance(inputs, tuple) else (inputs,)
+        example = cls((), dict(inputs)) if isinstance(inputs, Mapping) else cls(args, {})
+        example = example.mapped(lambda t: t.to(like) if t.is_floating_point() else t.to(like.device))
         try:
             example.outputs(shared_weight_copy(model))
         except Exception as error:  # it is the user's code
@@ -64,9 +56,12 @@ class Example(NamedTuple):
     def size(self) -> int:
         return len(tensors[0]) if (tensors := self.tensors()) else 1
 
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return tree_map_only(Tensor, function, self)
+
     def fresh(self) -> Self:
         """A model may write to its inputs."""
-        return tree_map_only(Tensor, Tensor.clone, self)
+        return self.mapped(Tensor.clone)
 
     def outputs(self, model: nn.Module) -> list[Tensor]:
         args, kwargs = self.fresh()
@@ -76,19 +71,19 @@ class Example(NamedTuple):
 
     def variations(self) -> Iterator[Self]:
         """At another scale, and at other sizes, on which the model need not run."""
-        yield tree_map_only(Tensor, lambda t: 3 * t if t.is_floating_point() else t, self)
+        yield self.mapped(lambda t: 3 * t if t.is_floating_point() else t)
         # An example of zeros hides most faults.
         generator = torch.Generator().manual_seed(0)
-        yield (noisy := tree_map_only(Tensor, partial(_noise, generator), self))
+        yield (noisy := self.mapped(partial(_noise, generator)))
         for base in (self, noisy):
             for axis in (1, -1):
-                yield tree_map_only(Tensor, partial(_doubled, axis), base)
+                yield base.mapped(partial(_doubled, axis))
         for first_axis, extra in product((1, 2), (1, 2)):
-            yield tree_map_only(Tensor, partial(_grown, first_axis, extra), noisy)
+            yield noisy.mapped(partial(_grown, first_axis, extra))
         # Attention over one token, or over copies of it, hides the scale of its scores.
-        longer = tree_map_only(Tensor, lambda t: _doubled(1, _doubled(1, _doubled(1, t))), self)
-        yield tree_map_only(Tensor, partial(_noise, generator), longer)
-        yield tree_map_only(Tensor, lambda t: t if t.is_floating_point() else _two_values(t), longer)
+        longer = self.mapped(lambda t: _doubled(1, _doubled(1, _doubled(1, t))))
+        yield longer.mapped(partial(_noise, generator))
+        yield longer.mapped(lambda t: t if t.is_floating_point() else _two_values(t))
 
 
 def _two_values(like: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Choosing the groups whose zeros are held."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -23,10 +23,8 @@ def landing(mode: Mode, masks: Masks, fraction: float) -> Iterator[None]:
     weights = [(p, p.detach().clone()) for p in mode.plan.parameters if id(p) in mode.shrunk]
     yield
     is_zero = joined([groups.magnitudes == 0 for groups in mode.groups()])
-    if (
-        _count(before, is_zero)
-        >= fraction * _total(before) - min(groups.tally.least for groups in before) / 2
-    ):
+    half_a_group = min(groups.tally.least for groups in before) / 2
+    if _count(before, is_zero) >= fraction * _total(before) - half_a_group:
         for parameter, old in weights:
             parameter.copy_(old)
         hold(masks, before, is_zero, joined([groups.magnitudes for groups in before]), fraction)
@@ -37,12 +35,8 @@ def hold(masks: Masks, families: list[Groups], first: Tensor, scores: Tensor, fr
     scores = in_float64(scores)  # so are the places, which count every weight
     first, order = first.to(scores.device), scores.argsort(stable=True)
     order = order[(~first[order]).argsort(stable=True)]
-    places = (
-        torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device)).double()
-    )
-    places = joined(
-        [groups.arranged(own) for groups, own in zip(families, _parts(families, places), strict=True)]
-    )
+    places = torch.empty_like(scores).scatter_(0, order, torch.arange(len(order)).to(scores))
+    places = joined([groups.arranged(own) for groups, own in _paired(families, places)])
     cuts = torch.cat([places.new_tensor([-1]), places[places.isfinite()].unique()])
 
     def surplus(index: int) -> float:
@@ -65,11 +59,10 @@ def joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.to(tensors[0].device) for tensor in tensors])
 
 
-def _parts(families: list[Groups], values: Tensor) -> Sequence[Tensor]:
-    return values.split([len(groups.magnitudes) for groups in families])
-
-
-def _split(families: list[Groups], values: Tensor) -> list[tuple[Groups, Tensor]]:
+def _paired(families: list[Groups], values: Tensor) -> Iterator[tuple[Groups, Tensor]]:
     """The inverse of `joined`."""
-    parts = _parts(families, values)
-    return [(groups, part.to(groups.magnitudes.device)) for groups, part in zip(families, parts, strict=True)]
+    return zip(families, values.split([len(groups.magnitudes) for groups in families]), strict=True)
+
+
+def _split(families: list[Groups], flags: Tensor) -> list[tuple[Groups, Tensor]]:
+    return [(groups, own.to(groups.magnitudes.device)) for groups, own in _paired(families, flags)]

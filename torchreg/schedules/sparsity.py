@@ -43,10 +43,8 @@ class TargetSparsity(Unpickled, Feedback):
     _FIRST_FELT, _SLOW_GAIN = 1e-4, 0.01
 
     def __init__(self, fraction: float, *, hold: bool = False, steps: int | None = None) -> None:
-        self.hold, self.steps = (
-            hold or steps is not None,
-            None if steps is None else check_count("steps", steps),
-        )
+        self.hold = hold or steps is not None
+        self.steps = None if steps is None else check_count("steps", steps)
         self.fraction = check_number("fraction", fraction, positive=True, at_most=1.0)
         if self.fraction == 1:
             raise ValueError("fraction is 1, which would zero every weight. Pass a share such as 0.9.")
@@ -93,18 +91,16 @@ class TargetSparsity(Unpickled, Feedback):
     def update(self, context: Context) -> float:
         if not self.hold:
             density = max(1 - context.sparsity(), (1 - self.fraction) / 10)
-            return (
-                self._steer(math.log(density / (1 - self.fraction))) * self._FIRST_STRENGTH / context.strength
-            )
+            factor = self._steer(math.log(density / (1 - self.fraction)))
+            return factor * self._FIRST_STRENGTH / context.strength
         assert context._reach is not None
         if self.steps is None:
             self._has_landed = context._reach.masks.is_holding
             self._rise()
         elif not self._has_landed:
             self._remove_a_round(context._reach, context.step, self.steps)
-        return (
-            0.0 if self._has_landed else math.exp(self._log_factor) * self._FIRST_STRENGTH / context.strength
-        )
+        factor = 0.0 if self._has_landed else math.exp(self._log_factor)
+        return factor * self._FIRST_STRENGTH / context.strength
 
     def _rise(self) -> None:
         """Weights answer λ late, so a fast rise would zero what has not been learnt yet."""

@@ -91,9 +91,7 @@ class Core(Hosted):
     def _attach_all(self, optimizers: Sequence[Optimizer], saved: State) -> None:
         self._remove_all()
         self._handles, self._saved, self._optimizers, self._offered_at = {}, {}, list(optimizers), -1
-        problem = ValueError(
-            f"{type(self).__name__} needs an optimizer. Return one from configure_optimizers."
-        )
+        problem = ValueError(f"{type(self).__name__} needs an optimizer from configure_optimizers.")
         for index in range(len(optimizers)) if self.optimizer_index is None else [self.optimizer_index]:
             self._check_index(index, len(optimizers))
             try:
@@ -130,9 +128,7 @@ class Core(Hosted):
 
     def _refuse_two_keepers(self, callbacks: Iterable[object]) -> None:
         if sum(isinstance(each, Core) and each.keep_best for each in callbacks) > 1:
-            raise ValueError(
-                "Two callbacks would each choose the last weights. Leave keep_best to one of them."
-            )
+            raise ValueError("Two callbacks would each choose the last weights. Leave keep_best to one.")
 
     def _best(self) -> BestWeights | None:
         return next((hook for hook in self._hooks() if isinstance(hook, BestWeights)), None)
@@ -169,9 +165,7 @@ class Core(Hosted):
     def _finish(self, prints: bool) -> None:
         self._remove_all()
         if self._is_waiting:
-            warnings.warn(
-                f"The weights that {self._label!r} selects stayed frozen, so it had no effect.", stacklevel=2
-            )
+            warnings.warn(f"The weights of {self._label!r} stayed frozen, so it had no effect.", stacklevel=2)
         for handle in self.handles if prints and self.verbose else ():
             print(f"torchreg: {handle.report()}")
 
@@ -210,15 +204,10 @@ class Regularizing(Core):
         name: str | None = None,
         verbose: bool = True,
     ) -> None:
+        has_options = (mode, precondition, compile, cautious) != ("gradient", True, False, False)
         if penalty is not None:
             regularizer.check_options(penalty, mode, schedule, cautious)
-        elif (
-            mode != "gradient"
-            or compile
-            or cautious
-            or not precondition
-            or not isinstance(schedule, Auto | None)
-        ):
+        elif has_options or not isinstance(schedule, Auto | None):
             raise ValueError(
                 "Without a penalty, Regularize chooses the mode and steers λ itself. Pass a penalty, or "
                 "leave out mode, precondition, compile, cautious and any schedule but Auto."
@@ -278,6 +267,5 @@ class Constraining(Core):
         self.penalty, self.bound, self.per, self.equal = penalty, bound, per, equal
 
     def _attach(self, optimizer: Optimizer) -> Handle:
-        return constraint.constrain(
-            self.penalty, self._host.model, optimizer, bound=self.bound, per=self.per, equal=self.equal
-        )
+        options = self.bound, self.per, self.equal
+        return Handle(constraint.Constraint(self.penalty, self._host.model, optimizer, *options))

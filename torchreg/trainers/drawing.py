@@ -41,7 +41,7 @@ class Drawing(Hosted):
 
         def split(name: str, data: Iterable[object]) -> HeldOut:
             evaluator = Evaluator(host.model, validation.evaluator.loss, "Curves")
-            return HeldOut(name, data, evaluator, validation.ranks, is_sampled=name == "train")
+            return HeldOut(name, data, evaluator, validation.ranks)
 
         self._curves = Curves(
             unwrap(host.model),
@@ -64,11 +64,8 @@ class Drawing(Hosted):
         return True
 
     def _points(self) -> State:
-        return (
-            self._curves.state_dict()
-            if self._curves
-            else self._saved or {"format": CURVES_FORMAT, "points": []}
-        )
+        unstarted = self._saved or {"format": CURVES_FORMAT, "points": []}
+        return self._curves.state_dict() if self._curves else unstarted
 
     def measure(self) -> dict[str, dict[str, float]]:
         """During training: each split's numbers for the model as it is. It adds no point."""

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from .._core.checks import State, check_state
 from .._core.model.wrappers import refuse_sharding
 from .._core.stored import CALLBACK_FORMAT
+from .._core.tensors import parameters_of
 from ..auto.controller import Auto
 from . import lightning_features as features
 from .callbacks import Core
@@ -24,22 +25,21 @@ class Adapter(Core, Callback):
         return self._key
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy):
-            refuse_sharding(
-                "DeepSpeed" if isinstance(trainer.strategy, DeepSpeedStrategy) else "FSDP1 (FSDPStrategy)"
-            )
-        self._find_label(trainer.callbacks)  # type: ignore[attr-defined]
+        for kind, engine in ((DeepSpeedStrategy, "DeepSpeed"), (FSDPStrategy, "FSDP1 (FSDPStrategy)")):
+            if isinstance(trainer.strategy, kind):
+                refuse_sharding(engine)
+        self._find_label(callbacks := features.callbacks_of(trainer))
         if stage == "fit":
             features.warn_of_finders(trainer)
             if self.keep_best:
                 features.refuse_beside_keep_best(trainer)
-                self._refuse_two_keepers(trainer.callbacks)  # type: ignore[attr-defined]
+                self._refuse_two_keepers(callbacks)
             if features.has_rate_finder(trainer):  # it searches in `on_fit_start`, so ours must come first
-                trainer.callbacks = sorted(trainer.callbacks, key=lambda each: not isinstance(each, Core))  # type: ignore[attr-defined]
+                vars(trainer)["callbacks"] = sorted(callbacks, key=lambda each: not isinstance(each, Core))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: State) -> None:
         if trainer.state.fn == "fit" and self._key not in (stored := checkpoint.get("callbacks", {})):
-            self._refuse_lost_state(map(str, stored), trainer.callbacks)  # type: ignore[attr-defined]
+            self._refuse_lost_state(map(str, stored), features.callbacks_of(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A search for the learning rate runs without callbacks, but a hook on the optimizer stays."""
@@ -49,21 +49,18 @@ class Adapter(Core, Callback):
             self._start(trainer, {})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._share_host(trainer.callbacks, lambda: LightningHost(pl_module))  # type: ignore[attr-defined]
+        self._share_host(features.callbacks_of(trainer), lambda: LightningHost(pl_module))
         self._start(trainer, self._states() if trainer.global_step > 0 else {})
         self._is_training = True
         features.check(trainer, self._hooks())
 
     def _start(self, trainer: Trainer, saved: State) -> None:
-        self._stepped, self._averaged_masks = _stepped(trainer), []
+        self._stepped, self._averaged_masks = len(parameters_of(*trainer.optimizers)), []
         self._attach_all(trainer.optimizers, saved)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
-    ) -> None:
-        if trainer.optimizers != self._optimizers or (
-            self._is_waiting and _stepped(trainer) != self._stepped
-        ):
+    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
+        has_thawed = self._is_waiting and len(parameters_of(*trainer.optimizers)) != self._stepped
+        if has_thawed or trainer.optimizers != self._optimizers:
             self._start(trainer, self._states())
         self._take_the_trainer_s_best()
 
@@ -118,11 +115,9 @@ class Adapter(Core, Callback):
             if self._optimizers[index] is not optimizer:
                 continue
             # Lightning steps the optimizer even for a batch that training_step has skipped.
-            skips_batch = pl_module.automatic_optimization and all(
-                p.grad is None for group in optimizer.param_groups for p in group["params"]
-            )
+            has_no_gradient = all(p.grad is None for p in parameters_of(optimizer))
             for hook in handle._hooks():
-                hook.skips_batch = skips_batch
+                hook.skips_batch = pl_module.automatic_optimization and has_no_gradient
             if trainer._logger_connector.should_update_logs:
                 pl_module.log_dict(self._metrics(index), on_step=True, on_epoch=False, batch_size=1)
 
@@ -133,7 +128,3 @@ class Adapter(Core, Callback):
         check_state("callback", state_dict, CALLBACK_FORMAT, ("handles",))
         self._remove_all()
         self._optimizers, self._saved = [], state_dict["handles"]
-
-
-def _stepped(trainer: Trainer) -> int:
-    return sum(len(group["params"]) for optimizer in trainer.optimizers for group in optimizer.param_groups)

@@ -22,15 +22,15 @@ from .host import Monitor
 _AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")
 
 
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return vars(trainer)["callbacks"]
+
+
 def _callbacks(trainer: Trainer, *kinds: str) -> list[Any]:
     """pytorch_lightning has classes of its own."""
-    paths = [
-        f"{package}.callbacks.{kind}"
-        for package in ("lightning.pytorch", "pytorch_lightning")
-        for kind in kinds
-    ]
-    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    return [each for each in callbacks if is_instance(each, *paths)]
+    packages = "lightning.pytorch", "pytorch_lightning"
+    paths = [f"{package}.callbacks.{kind}" for package in packages for kind in kinds]
+    return [each for each in callbacks_of(trainer) if is_instance(each, *paths)]
 
 
 def savers(trainer: Trainer) -> list[Any]:
@@ -50,9 +50,7 @@ def monitor_of(callback: Any) -> Monitor | None:
 
 def monitors(trainer: Trainer) -> list[Monitor]:
     """Of the checkpoints, then of early stopping, then of the schedulers."""
-    plateaus = [
-        config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau and config.monitor
-    ]
+    plateaus = [c for c in trainer.lr_scheduler_configs if c.reduce_on_plateau and c.monitor]
     own = [Monitor(str(c.monitor), 1 if getattr(c.scheduler, "mode", "") == "max" else -1) for c in plateaus]
     return [*filter(None, map(monitor_of, savers(trainer) + stoppers(trainer))), *own]
 
@@ -78,19 +76,16 @@ def save_as_best(trainer: Trainer, score: float | None, ranks_are_alive: bool) -
 
 def after_the_other_callbacks(trainer: Trainer, action: Callable[[], None]) -> None:
     """Called in `on_exception`, where a checkpoint may yet be written of the weights that training left."""
-    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
 
     def last(*arguments: object) -> None:
-        callbacks.pop()
+        callbacks_of(trainer).pop()
         action()
 
-    callbacks.append(LambdaCallback(on_exception=last))
+    callbacks_of(trainer).append(LambdaCallback(on_exception=last))
 
 
 def hints(trainer: Trainer) -> TrainerHints:
-    return TrainerHints(
-        bool(_callbacks(trainer, "BaseFinetuning")), bool(_callbacks(trainer, "ModelPruning"))
-    )
+    return TrainerHints(*(bool(_callbacks(trainer, kind)) for kind in ("BaseFinetuning", "ModelPruning")))
 
 
 def has_rate_finder(trainer: Trainer) -> bool:
@@ -99,10 +94,7 @@ def has_rate_finder(trainer: Trainer) -> bool:
 
 def warn_of_finders(trainer: Trainer) -> None:
     if _callbacks(trainer, "BatchSizeFinder"):
-        warnings.warn(
-            "BatchSizeFinder runs without the other callbacks, so its search does not see torchreg's memory.",
-            stacklevel=2,
-        )
+        warnings.warn("BatchSizeFinder runs without callbacks, so it misses torchreg's memory.", stacklevel=2)
 
 
 def validates_next(trainer: Trainer, batch_idx: int) -> bool:

@@ -131,9 +131,8 @@ class LightningHost(Host):
         form = self._form(self.validation_data())
         if self._form(together) == form:
             return together
-        alike = [
-            each for each in map(_limited, combined.flattened, combined.limits) if self._form(each) == form
-        ]
+        loaders = map(_limited, combined.flattened, combined.limits)
+        alike = [each for each in loaders if self._form(each) == form]
         if not alike:
             raise ValueError("No training loader has batches like validation's, so no one loss fits both.")
         return _InTurn(alike)
@@ -166,9 +165,8 @@ class LightningHost(Host):
             losses.check_training_step(self._module)
             self._uses_training_step = True
             return TrainerLoss(partial(losses.training_loss, sign, self._place), "the loss of training_step")
-        return TrainerLoss(
-            partial(losses.validation_loss, key, sign if key == losses.RETURNED else 1, self._place), key
-        )
+        sign = sign if key == losses.RETURNED else 1
+        return TrainerLoss(partial(losses.validation_loss, key, sign, self._place), key)
 
     def _has_step(self) -> bool:
         """By the class that defines it, since pytorch_lightning has its own base class."""
@@ -178,10 +176,8 @@ class LightningHost(Host):
     def _settle_monitor(self, logged: Logged) -> None:
         """With no monitored checkpoint, early stopping tells the user's measure, if a batch logs it."""
         stoppers = filter(None, map(features.monitor_of, features.stoppers(self._trainer)))
-        monitor = self.monitor or next(
-            (each for each in stoppers if logged.key_of(each.name, self._place)), None
-        )
-        if monitor is not None:
+        logged_stoppers = (each for each in stoppers if logged.key_of(each.name, self._place))
+        if monitor := self.monitor or next(logged_stoppers, None):
             self.monitor = Monitor(logged.key_of(monitor.name, self._place) or monitor.name, monitor.sign)
 
     def _place_of(self, names: list[str]) -> Place:
@@ -207,8 +203,8 @@ class LightningHost(Host):
         trainer: Any = self._trainer
         with ExitStack() as undo:
             schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-            for owner in (trainer, trainer.state, trainer.strategy, trainer.fit_loop.epoch_loop, *schedulers):
-                undo.enter_context(own_attributes(owner))
+            parts = trainer, trainer.state, trainer.strategy, trainer.fit_loop.epoch_loop, *schedulers
+            undo.enter_context(own_attributes(*parts))
             for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
                 restore_later(group, undo)  # under manual optimisation, a hook may step a scheduler
             trainer.callbacks, trainer.loggers = [], [DummyLogger() for _ in trainer.loggers]
@@ -241,8 +237,6 @@ def _results_of(loop: Any) -> dict[str, object]:
 
 def _for_a_few_rows(run: Callable[[object], Logged], batch: object) -> Logged:
     if has_rows(batch) and (examples_in(batch) or 0) > 2:
-        with suppress(
-            RuntimeError, ValueError, LookupError, AssertionError
-        ):  # it cannot be cut, or fails again
+        with suppress(RuntimeError, ValueError, LookupError, AssertionError):  # a real fault comes again
             return run(rows_of(batch, range(2)))
     return run(copied(batch))

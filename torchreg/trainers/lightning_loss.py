@@ -130,10 +130,8 @@ def own_loss(loss: Loss, place: Place, module: LightningModule, batch: object) -
 
 
 def check_training_step(module: LightningModule) -> None:
-    if (
-        "dataloader_iter" in inspect.signature(module.training_step).parameters
-        or not module.automatic_optimization
-    ):
+    reads_itself = "dataloader_iter" in inspect.signature(module.training_step).parameters
+    if reads_itself or not module.automatic_optimization:
         raise ValueError(
             "This training_step steps its optimizers or reads its batches itself, so torchreg cannot call "
             "it. Log or return the loss in validation_step, or pass a function of (module, batch) as loss=."
@@ -155,9 +153,8 @@ def declared_loss(
 ) -> str | None:
     """None if validation_step has no loss. `minimised` and `maximised` are the trainer's monitors."""
     values = logged.values
-    lower, higher = (
-        [key for name in names if (key := logged.key_of(name, place))] for names in (minimised, maximised)
-    )
+    lower = [key for name in minimised if (key := logged.key_of(name, place))]
+    higher = [logged.key_of(name, place) for name in maximised]
     smooth = [key for key in values if _is_usable(values[key], True) and key not in higher]
     if monitored := [key for key in lower if key in smooth]:
         return monitored[0]

@@ -77,7 +77,7 @@ class TrainerHost(Host):
     def validation_data(self) -> Iterable[object]:
         if self._trainer.eval_dataset is None:
             raise ValueError("This callback needs validation data. Give the Trainer an eval_dataset.")
-        with own_attributes(self._trainer), own_attributes(self._trainer.accelerator):
+        with own_attributes(self._trainer, self._trainer.accelerator):
             return self._trainer.get_eval_dataloader(self._set)
 
     def training_data(self) -> Iterable[object]:
@@ -85,19 +85,13 @@ class TrainerHost(Host):
 
     def loss(self, given: Loss | str | None, needs_gradient: bool) -> TrainerLoss:
         if isinstance(given, str):
-            raise TypeError(
-                "The Trainer has one loss, so loss= takes no name. Pass a function, or leave it out."
-            )
+            raise TypeError("The Trainer has one loss, so loss= takes no name. Pass a function, or none.")
         name = None if given else f"{self._prefix}loss"
         return TrainerLoss(partial(_as_the_trainer_would, self._trainer, given), name)
 
     def validate(self) -> Mapping[str, object]:
         trainer = self._trainer
-        with (
-            own_attributes(trainer),
-            own_attributes(trainer.accelerator),
-            own_attributes(trainer.callback_handler),
-        ):
+        with own_attributes(trainer, trainer.accelerator, trainer.callback_handler):
             vars(trainer).update(log=lambda *args, **kwargs: None, _eval_dataloaders={})
             trainer.callback_handler.callbacks, trainer.control = [], copy.copy(trainer.control)
             with left_as_it_was(trainer.eval_dataset):
@@ -130,7 +124,5 @@ def _as_the_trainer_would(trainer: Trainer, loss: Loss | None, model: nn.Module,
         if "num_items_in_batch" not in parameters and "kwargs" not in parameters:
             return compute(model, batch)
         items = trainer._get_num_items_in_batch([batch], trainer.args.device)
-        has_tokens = items is not None and batch["labels"].ndim > 1
-        return {"loss": compute(model, batch, num_items_in_batch=items)} | (
-            {TOKENS: items} if has_tokens else {}
-        )
+        tokens = {TOKENS: items} if items is not None and batch["labels"].ndim > 1 else {}
+        return {"loss": compute(model, batch, num_items_in_batch=items)} | tokens

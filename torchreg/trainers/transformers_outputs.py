@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Trainer
 
 from .._core.batches import examples_in
@@ -28,10 +28,8 @@ class OutputTerm(ExitStack):
                 "with the right mask in compute_loss."
             )
         assert trainer.model is not None
-        self._accelerator, self._activity = (
-            trainer.accelerator,
-            Activity(penalty, trainer.model, outputs, per=per),
-        )
+        self._accelerator = trainer.accelerator
+        self._activity = Activity(penalty, trainer.model, outputs, per=per)
         self.callback(self._activity.remove)
         self.is_acting = False
         self.value: Tensor | float = 0.0  # this rank's estimate, in the latest step
@@ -47,14 +45,7 @@ class OutputTerm(ExitStack):
             self._totals, self.value = self._accelerator.reduce(counts, "mean").clamp_min(1e-9), 0.0
         return samples
 
-    def _note_batch(
-        self,
-        original: Callable[..., Any],
-        model: nn.Module,
-        inputs: Mapping[str, Any],
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def _note_batch(self, original: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._mask, self._ids = inputs.get("attention_mask"), inputs.get("input_ids")
         return original(model, inputs, *args, **kwargs)
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .._core.checks import State, StoredState, check_state
-from .._core.evaluation import Loss, check_loss
+from .._core.checks import State, StoredState, check_module, check_state
+from .._core.evaluation import Loss
 from .._core.handle import Handle
 from .._core.hook import Hook
 from .._core.optimizers.dispatch import Dispatcher, Listener, Phases, Scaling
@@ -62,9 +62,7 @@ def keep_best(
     >>> bool(loss(model, (x[40:], y[40:])) < last / 2)
     True
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"keep_best runs the model, so pass the nn.Module, not a {type(model).__name__}.")
-    check_loss(loss)
+    check_module("keep_best", model)
     return Handle(BestWeights(optimizer, Validation(model, validation, loss, "keep_best", score)))
 
 
@@ -117,7 +115,7 @@ class BestWeights(Hook):
         if step % _EVERY == 0:
             with outside_autograd():
                 self._weights.move_average(min(_EVERY / (_WINDOW * step), 1.0))
-        self._is_due |= step == self.validation.due(step, self.validation.examples)
+        self._is_due |= self.validation.is_due(step, self.validation.examples)
         if self._checks_itself:
             self.check_if_due()
 
@@ -137,9 +135,8 @@ class BestWeights(Hook):
             self._may_keep = all(each.are_met for each in limits.values())
             self._may_average = not any(each.projects or each.makes_zeros for each in limits.values())
             is_free = self._head and not any(self._head.layer.weight in e.bounded for e in limits.values())
-            judge = Judge(
-                self.validation, self._head if is_free and self.validation.can_be_measured else None
-            )
+            head = self._head if is_free and self.validation.can_be_measured else None
+            judge = Judge(self.validation, head)
             if self._weights.kept is None:
                 self.score = self.kept_step = None
             elif self.score is not None and self._scored_by != self.validation.identity:
@@ -214,11 +211,9 @@ class BestWeights(Hook):
         with self._weights.using(self._weights.kept):
             self.score = judge.confirmed(self.score)
         if self._last is not None and self._last[0] == self.step != self.kept_step:
+            last = Score(score=self._last[1]) if self.validation.measure else Score(self._last[1])
             with self.replicas.with_equal_buffers():
-                self._consider(
-                    judge,
-                    Score(self._last[1]) if judge.validation.measure is None else Score(score=self._last[1]),
-                )
+                self._consider(judge, last)
 
     def load(self) -> None:
         if self.score is not None and self._weights.kept is not None:
@@ -261,9 +256,9 @@ class BestWeights(Hook):
             figures[0] += f", against {self._last[1]:.4g} at step {self._last[0]:,}"
         kind = "running average of the weights at" if self._is_average else "weights of"
         by = measure.name if measure else named or "the validation loss"
-        then = (
-            "The model has them now." if self._is_loaded else "Call load_best() to put them into the model."
-        )
+        then = "The model has them now."
+        if not self._is_loaded:
+            then = "Call load_best() to put them into the model."
         kept = f"kept the {kind} step {self.kept_step:,}"
         return f"keep_best chose by {by}, and {kept}: {', and '.join(figures)}. {then}"
 

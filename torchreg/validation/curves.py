@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import distributed, nn
 
-from .._core.checks import State, StoredState, check_count, check_state
+from .._core.checks import State, StoredState, check_count, check_module, check_state
 from .._core.evaluation import Evaluator, Loss
 from .._core.model.wrappers import unwrap
 from .._core.replicas import Replicas, is_distributed
@@ -55,17 +55,13 @@ class Curves:
         validation: Iterable[object],
         test: Iterable[object] | None = None,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"Curves runs the model, so pass the nn.Module, not a {type(model).__name__}.")
+        check_module("Curves", model)
         data = {"train": train, "validation": validation} | ({} if test is None else {"test": test})
-        self._splits = {
-            name: each
-            if isinstance(each, HeldOut)
-            else HeldOut(
-                name, each, Evaluator(model, loss, "Curves"), partial(_ranks, model), name == "train"
-            )
-            for name, each in data.items()
-        }
+        self._splits: dict[str, HeldOut] = {}
+        for name, each in data.items():
+            if not isinstance(each, HeldOut):  # a trainer has read it already
+                each = HeldOut(name, each, Evaluator(model, loss, "Curves"), partial(_ranks, model))
+            self._splits[name] = each
         self._model, self._story = unwrap(model), Story.of(unwrap(model))
         self._points: list[Point] = []
         is_first_rank = not (is_distributed() and distributed.get_rank())
@@ -130,6 +126,5 @@ class Curves:
 
 def _ranks(model: nn.Module) -> "distributed.ProcessGroup | None":
     """Only a model that is distributed in the form that it was given promises a call on every rank."""
-    return Replicas(model).declared() or (
-        distributed.group.WORLD if any(map(is_sharded, model.parameters())) else None
-    )
+    world = distributed.group.WORLD if any(map(is_sharded, model.parameters())) else None
+    return Replicas(model).declared() or world

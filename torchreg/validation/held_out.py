@@ -32,11 +32,9 @@ Scores = dict[str, float]
 class HeldOut:
     """Its numbers are means over the examples of all ranks, in eval mode and with no gradient."""
 
-    def __init__(
-        self, name: str, data: Iterable[object], evaluator: Evaluator, ranks: Ranks, is_sampled: bool = False
-    ) -> None:
-        """`ranks` is asked late, as DDP may yet wrap the model. `is_sampled` checks only the sample."""
-        self.name, self.evaluator, self.ranks, self._is_sampled = name, evaluator, ranks, is_sampled
+    def __init__(self, name: str, data: Iterable[object], evaluator: Evaluator, ranks: Ranks) -> None:
+        """`ranks` is asked late, as DDP may yet wrap the model. Of "train", only the sample is checked."""
+        self.name, self.evaluator, self.ranks, self._is_sampled = name, evaluator, ranks, name == "train"
         self.device = evaluator.device()
         self.is_large = sum(p.numel() for p in evaluator.parameters()) >= _LARGE
         self.is_sharded = any(map(is_sharded, evaluator.parameters()))
@@ -49,10 +47,8 @@ class HeldOut:
             self._take_sample(data)
         sample = self.sample
         if self.is_sharded:  # its ranks must run it equally often
-            self._limit, count = map(
-                int, self._least([self._limit or sample.batches_read, len(sample.batches)])
-            )
-            sample.batches = sample.batches[:count]
+            read, sampled = self._least([self._limit or sample.batches_read, len(sample.batches)])
+            self._limit, sample.batches = int(read), sample.batches[: int(sampled)]
         scores = self._first_scores()
         finite = self._least([math.isfinite(values["loss"]) for values in scores])
         left_out = [batch.number for batch, flag in zip(sample.batches, finite, strict=True) if not flag]
@@ -74,9 +70,7 @@ class HeldOut:
         may_stop = self._is_sampled and is_shuffled(data)
         with reading(data, _CUT if self._is_sampled else _ENDLESS if is_stream else None) as batches:
             if (first := next(batches, batches)) is batches:
-                raise ValueError(
-                    f"The {self.name} data is empty. Pass a DataLoader or a list with at least one batch."
-                )
+                raise ValueError(f"The {self.name} data is empty. Pass at least one batch.")
             self.evaluator.scores([first])
             self.rows = Rows() if self.is_sharded else Rows.measured(first, self.evaluator)
             most = _LARGE_SAMPLE if self.is_large else _SAMPLE
@@ -123,28 +117,22 @@ class HeldOut:
         scored = self.evaluator.scores(counted(), through)
         for size, values in zip(sizes, scored, strict=True):
             values.setdefault(WEIGHT, size)
-            if self.rows.are_summed:
-                values.update(
-                    {key: values[key] / size for key in values if key.startswith(("loss", "#loss"))}
-                )
+            for key in values if self.rows.are_summed else ():
+                values[key] /= size if key.startswith(("loss", "#loss")) else 1
         return scored
 
     def mean(self, scored: list[Scores]) -> Scores:
         sums: dict[str, float] = defaultdict(float)
         counts: dict[str, float] = defaultdict(float)
         for values in scored:
-            weighed = {
-                key: (value, values[WEIGHT]) for key, value in values.items() if key not in (WEIGHT, TOKENS)
-            }
+            weights = {key: values[WEIGHT] for key in values if key not in (WEIGHT, TOKENS)}
             if self.counts_tokens:
-                weighed[_PER_TOKEN] = values["loss"], values.get(TOKENS, values[WEIGHT])
-            for key, (value, weight) in weighed.items():
-                sums[key] += weight * value
+                weights[_PER_TOKEN] = values.get(TOKENS, values[WEIGHT])
+            for key, weight in weights.items():
+                sums[key] += weight * values["loss" if key == _PER_TOKEN else key]
                 counts[key] += weight
         totals = self._summed([*sums.values(), *counts.values()])
-        return {
-            key: totals[index] / (totals[len(sums) + index] or math.nan) for index, key in enumerate(sums)
-        }
+        return {key: totals[i] / (totals[len(sums) + i] or math.nan) for i, key in enumerate(sums)}
 
     def __iter__(self) -> Iterator[object]:
         """So that it can stand for the data."""

@@ -52,9 +52,8 @@ class Batch(NamedTuple):
         """A copy on the CPU, since a loader may use its memory again."""
         devices = [tensor.device for tensor in tensors_in(self.content)]
         content = mapped(self.content, lambda tensor: tensor.to("cpu", copy=True))
-        return self._replace(
-            content=content, devices=devices if any(d.type != "cpu" for d in devices) else ()
-        )
+        was_moved = any(device.type != "cpu" for device in devices)
+        return self._replace(content=content, devices=devices if was_moved else ())
 
     def in_place(self) -> object:
         """As the loader gave it."""

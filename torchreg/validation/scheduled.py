@@ -66,10 +66,12 @@ class Validation(HeldOut):
         with self.evaluator.without_trace(), left_as_it_was([self._data, *_used_by(score)]):
             value = score(self.evaluator.model)
         if not (isinstance(value, Real) or getattr(value, "shape", None) in ((), (1,))):
-            raise TypeError(
-                f"score(model) gave a {type(value).__name__}. Return one number, where higher is better."
-            )
-        total, ranks = self._summed([float(value), 1])  # type: ignore[arg-type]
+            kind = type(value).__name__
+            raise TypeError(f"score(model) gave a {kind}. Return one number, where higher is better.")
+        return self._over_ranks(float(value))  # type: ignore[arg-type]
+
+    def _over_ranks(self, number: float) -> float:
+        total, ranks = self._summed([number, 1])
         return total / ranks
 
     @property
@@ -139,9 +141,8 @@ class Validation(HeldOut):
     def looked_at(self) -> int:
         """The examples of a *look*, which stands in for a check where that costs too much."""
         most = _LARGE_LOOK * (self.batch_size or self.sample.largest) if self.is_large else _LOOK
-        return (
-            self.examples if self.is_whole and self.examples <= 2 * most else min(self.sample.examples, most)
-        )
+        is_small = self.is_whole and self.examples <= 2 * most
+        return self.examples if is_small else min(self.sample.examples, most)
 
     def look(self, step: int) -> float:
         looked_at = self.looked_at
@@ -150,15 +151,14 @@ class Validation(HeldOut):
         parts = self.sample.parts(self.batch_size)
         return self.mean(self.scored(parts[: -(-len(parts) * looked_at // self.sample.examples)]))["loss"]
 
-    def due(self, step: int, examples: int) -> int:
-        """The first step from this one on after which a pass over so many examples comes."""
+    def is_due(self, step: int, examples: int) -> bool:
+        """Whether a pass over so many examples comes after this step."""
         if step > self._due.get(examples, -1):
-            total, ranks = self._summed([examples / (self.batch_size or self.sample.largest), 1])
-            due = 0
+            cost, due = self._over_ranks(examples / (self.batch_size or self.sample.largest)), 0
             while due < step:
-                due += self._spacing(due, total / ranks)
+                due += self._spacing(due, cost)
             self._due[examples] = due
-        return self._due[examples]
+        return step == self._due[examples]
 
     def _spacing(self, step: int, cost: float) -> int:
         """Passes get rarer as the run goes on. `cost` is in training's batches."""

@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._core.evaluation import AsWithoutGraph, Evaluator
+from .._core.evaluation import AsWithoutGraph, Evaluator, Values
 from .._core.linalg.operators import fixed_block
 from .._core.tensors import upcast
 from .sample import Rows, Sample
@@ -22,8 +22,6 @@ _SLOPE, _CURVATURE = "#loss slope", "#loss curvature"
 _LOWEST, _HIGHEST, _STRIDE = 1 / 64, 4.0, 3.0  # of the factor, and of its change from one pass to the next
 _MOST_LOGITS = 1 << 25  # in a batch, since their graph holds a few copies
 _PROBED_ROWS, _MISMATCH = 4, 0.05
-
-Values = Mapping[str, Any]
 
 
 class Head(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 from typing import ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
@@ -36,9 +36,17 @@ class Point(NamedTuple):
 
     @property
     def is_finite(self) -> bool:
-        return all(
-            math.isfinite(self.scores.get(name, {}).get("loss", 0)) for name in ("train", "validation")
-        )
+        return math.isfinite(self.gap if "train" in self.scores else self.validation)
+
+
+class Steering(NamedTuple):
+    """What the line has seen."""
+
+    looks: Sequence[tuple[int, float]] = ()  # steps, each with its validation loss
+    looks_are_whole: bool = False
+    can_tell: bool = True
+    gap_has_widened: bool = False  # by its gradients, since it never sees the train loss
+    since: int | None = None
 
 
 @dataclass
@@ -48,13 +56,8 @@ class Story:
     _by_model: ClassVar["WeakKeyDictionary[nn.Module, Story]"] = WeakKeyDictionary()
 
     points: Sequence[Point] = ()  # of `Curves`
-    looks: Sequence[tuple[int, float]] = ()  # the line's validation losses
-    looks_are_whole: bool = False
-    is_too_short: bool = False  # for the line to tell
-    gap_has_widened: bool = False  # by its gradients, since it never sees the train loss
+    steering: dict[int, Steering] = field(default_factory=dict)  # by optimizer
     keeps_best: bool = False
-    is_steered: bool = False
-    steered_since: int | None = None
     _hooks: int = 0
 
     @classmethod
@@ -76,34 +79,28 @@ class Story:
         return leave
 
     def verdict(self) -> str:
-        looks = [Point(step, {"validation": {"loss": loss}}) for step, loss in self.looks]
+        line = max(self.steering.values(), key=lambda each: each.since is not None, default=Steering())
+        looks = [Point(step, {"validation": {"loss": loss}}) for step, loss in line.looks]
         points = [point for point in self.points or looks if point.is_finite]
-        is_current = self.points or (self.looks_are_whole and self.steered_since is None)
-        return (
-            f"{_figures(points)} {self._finding(points)}" if points and is_current else self._finding(points)
-        )
+        finding, is_current = self._finding(points, line), line.looks_are_whole and line.since is None
+        return f"{_figures(points)} {finding}" if points and (self.points or is_current) else finding
 
-    def _finding(self, points: list[Point]) -> str:
-        if self.steered_since is not None:
-            since = self.steered_since
-            return f"The model overfitted, and the strengths have been steered since step {since:,}."
+    def _finding(self, points: list[Point], line: Steering) -> str:
+        if line.since is not None:
+            return f"The model overfitted, and the strengths have been steered since step {line.since:,}."
         if self.points and len(points) < 3:
             return "Log more points to tell how the run goes."
         if self.points:
             return _diagnosis(points) or self._overfits()
-        if (
-            self.gap_has_widened
-            and points
-            and _has_risen(points, _fall([each.validation for each in points]))
-        ):
+        if line.gap_has_widened and points and _has_risen(points, _fall([p.validation for p in points])):
             return self._overfits()
-        if self.is_too_short:
+        if not line.can_tell:
             return "The run was too short to tell whether the model overfits."
         return "No overfitting was seen."
 
     def _overfits(self) -> str:
         line = "torchreg.regularize(..., keep_best=True) or the callback Regularize(keep_best=True)"
-        if self.is_steered:
+        if self.steering:
             advice = "" if self.keeps_best else " Pass keep_best=True to end on the best weights."
         else:
             advice = f" Try {line}{', in the place of keep_best alone' * self.keeps_best}."
@@ -112,12 +109,10 @@ class Story:
 
 def _figures(points: list[Point]) -> str:
     last, best = points[-1], min(points, key=lambda point: point.validation)
-    train = (
-        f" and the train loss is {last.train:.4g}, a gap of {last.gap:.3g}" if "train" in last.scores else ""
-    )
+    train = "train" in last.scores and f" and the train loss is {last.train:.4g}, a gap of {last.gap:.3g}"
     return (
         f"The validation loss was lowest at step {best.step:,}, at {best.validation:.4g}. At step "
-        f"{last.step:,} it is {last.validation:.4g}{train}."
+        f"{last.step:,} it is {last.validation:.4g}{train or ''}."
     )
 
 
@@ -149,15 +144,12 @@ def _diagnosis(points: list[Point]) -> str | None:
             "The validation loss is below the train loss. Augmentation of the training data is the likely "
             "cause: give Curves that data without it. If there is none, the validation data is easier."
         )
+    if last.gap > wide and first.gap < _EARLY * last.gap:
+        return None
     if last.gap > wide:
-        is_new = first.gap < _EARLY * last.gap
         return (
-            None
-            if is_new
-            else (
-                "The validation data was different from the start, which no penalty cures. Compare the two "
-                "splits' sources, labels and preprocessing."
-            )
+            "The validation data was different from the start, which no penalty cures. Compare the two "
+            "splits' sources, labels and preprocessing."
         )
     if points[len(points) * 2 // 3 - 1].validation - last.validation > _FALLING * fall:
         return "The model underfits: both losses are close and still falling. Train for longer."

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._core.kernels.device import on_the_host
 from .._core.model.wrappers import plain_name
-from .._core.tensors import eagerly, outside_autograd, upcast
+from .._core.tensors import eagerly, outside_autograd, parameters_of, upcast
 
 _SMALL_BUFFER, _SAMPLE = 1 << 20, 256  # entries
 
@@ -33,7 +33,8 @@ class TrainedWeights:
     def __init__(self, model: nn.Module, optimizer: Optimizer, called: Iterable[nn.Module]) -> None:
         """`called` are the modules that the loss runs, which may lie outside of the model."""
         self._model, self._optimizer = model, optimizer
-        self._outside = [module for module in called if module not in set(model.modules())]
+        inside = set(model.modules())
+        self._outside = [module for module in called if module not in inside]
         self.average: dict[str, Tensor] = {}
         self.kept: Snapshot | None = None
         self.dropped: str | None = None  # why the kept weights last had to go
@@ -55,7 +56,7 @@ class TrainedWeights:
 
     @classmethod
     def _before_any_step(cls, optimizer: Optimizer, *arguments: object) -> None:
-        trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        trained = [p for p in parameters_of(optimizer) if p.requires_grad]
         for each in [each for each in cls._listening if each._trained.get(optimizer) != len(trained)]:
             each._trained[optimizer] = len(trained)
             if not set(trained).isdisjoint(each.tensors().values()):
@@ -75,7 +76,7 @@ class TrainedWeights:
                 for key, tensor in holder.items():
                     if tensor is not None and key not in module._non_persistent_buffers_set:
                         places.setdefault(id(tensor), (f"{path}.{key}".lstrip("."), holder, key))
-        for index, p in enumerate(p for group in self._optimizer.param_groups for p in group["params"]):
+        for index, p in enumerate(parameters_of(self._optimizer)):
             places.setdefault(id(p), (f"#{index}", {"": p}, ""))
         return {name: (holder, key) for name, holder, key in places.values()}
 
@@ -87,19 +88,16 @@ class TrainedWeights:
         places = self._places()
         tensors = {name: holder[key] for name, (holder, key) in places.items()}
         for name, mean in list(self.average.items()):
-            if name not in tensors or (
-                isinstance(tensors[name], nn.Parameter) and tensors[name].shape != mean.shape
-            ):
+            is_alike = name in tensors and tensors[name].shape == mean.shape
+            if not is_alike and (name not in tensors or isinstance(tensors[name], nn.Parameter)):
                 self.drop(f"{name!r} was replaced")
                 self.average, self._samples = {}, {}
                 break
-            is_alike = tensors[name].shape == mean.shape
             self.average[name] = mean.to(tensors[name].device) if is_alike else _own(tensors[name])
-        stepped = {p for each in self.optimizers for group in each.param_groups for p in group["params"]}
+        stepped = set(parameters_of(*self.optimizers))
         others = {name: tensor for name, tensor in tensors.items() if name not in self.average}
-        for (name, tensor), sample in zip(
-            others.items(), on_the_host(map(_sample, others.values())), strict=True
-        ):
+        samples = on_the_host(map(_sample, others.values()))
+        for (name, tensor), sample in zip(others.items(), samples, strict=True):
             has_moved = not self._samples.setdefault(name, sample).equal(sample)
             if has_moved:
                 self.drop(f"{name!r} changed with no optimizer's step")
@@ -115,9 +113,7 @@ class TrainedWeights:
             self.kept, self.dropped = None, reason
 
     def move_average(self, share: float) -> None:
-        if len(self._followed) != len(self.average) or any(
-            key not in holder for holder, key in self._followed
-        ):
+        if sum(key in holder for holder, key in self._followed) != len(self.average):
             self.follow()
         _move(self.average.values(), [holder[key] for holder, key in self._followed], share)
 

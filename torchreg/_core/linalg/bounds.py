@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..tensors import with_adjoint
+from ..tensors import fixed_noise, with_adjoint
 from .convolution import Convolution, frequency_grid
 from .operators import FiniteConvolution, fixed_block
 from .singular import is_below
@@ -64,8 +64,7 @@ def _largest_ritz_value(gram: Tensor) -> float:
 
 def nonnegative_norm(affine: Callable[[Tensor], Tensor], shape: Sequence[int]) -> float | None:
     """For a map with no negative entry, or None if its backward pass is not its transpose."""
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randn(tuple(shape), generator=generator, dtype=torch.float64, device="cpu")
+    x = fixed_noise(shape, dtype=torch.float64)
     offset, adjoint = with_adjoint(affine, 0 * x)
     image = affine(x) - offset
     if not torch.isclose(image.square().sum(), (x * adjoint(image)).sum(), rtol=1e-6, atol=0):

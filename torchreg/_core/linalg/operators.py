@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..tensors import under_transform, with_adjoint
+from ..tensors import fixed_noise, under_transform, with_adjoint
 from .convolution import Convolution, frequency_grid, tap_positions
 
 State = dict[str, Tensor]
@@ -67,10 +67,7 @@ def _block_shape(size: int, width: int) -> tuple[int, int]:
 
 @lru_cache(maxsize=64)
 def _gaussian_rows(shape: tuple[int, int]) -> Tensor:
-    # A private generator: replicas must agree, and the user's random stream must not move.
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(shape[::-1], generator=generator, dtype=torch.float64, device="cpu")
-    return torch.linalg.qr(noise).Q.T.contiguous()
+    return torch.linalg.qr(fixed_noise(shape[::-1], dtype=torch.float64)).Q.T.contiguous()
 
 
 def fixed_block(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

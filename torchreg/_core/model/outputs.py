@@ -36,11 +36,8 @@ class Output(NamedTuple):
             return cls(name, tensor)
         if tensor.ndim == 2:
             return cls(name, tensor, sequences=1)
-        return cls(
-            name,
-            tensor,
-            0 if next(m.batch_first for m in module.modules() if hasattr(m, "batch_first")) else 1,
-        )
+        is_batch_first = next(m.batch_first for m in module.modules() if hasattr(m, "batch_first"))
+        return cls(name, tensor, example_axis=0 if is_batch_first else 1)
 
     def by_token(self, mask: Tensor | None) -> "Output":
         """A router of experts flattens the batch and the length."""

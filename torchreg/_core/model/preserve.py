@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..libraries import is_decoder_cache
 from ..tensors import is_sharded
+from .wrappers import refuse_torchscript
 
 _MACHINERY = frozenset(vars(nn.Module())) - {"training"}
 _HOOKS = [name for name in _MACHINERY if name.startswith(("_forward_", "_backward_"))]
@@ -85,10 +86,11 @@ def _memory(value: object) -> int:
 
 
 @contextmanager
-def own_attributes(owner: object) -> Iterator[None]:
-    """The same for an object that is no module, such as a trainer."""
+def own_attributes(*owners: object) -> Iterator[None]:
+    """The same for objects that are no modules, such as a trainer."""
     with ExitStack() as undo:
-        _replace(vars(owner), list(vars(owner)), _Copies(undo), undo)
+        for owner in owners:
+            _replace(vars(owner), list(vars(owner)), _Copies(undo), undo)
         yield
 
 
@@ -112,22 +114,15 @@ def preserve_state_when_called(known: Iterable[nn.Module]) -> Iterator[Iterable[
 
 def _stand_in(module: nn.Module, copies: "_Copies", undo: ExitStack) -> None:
     attributes = vars(module)
-    if isinstance(module, torch.jit.ScriptModule):
-        raise ValueError(
-            f"{module.original_name} is compiled by TorchScript, so running it would change it. "
-            "Pass the Python module."
-        )
+    refuse_torchscript(module)
     # PyTorch's own layers write to nothing but their buffers.
-    is_stock = type(module).__module__.startswith("torch.nn.modules") and not (
-        module._forward_hooks or module._forward_pre_hooks
-    )
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    is_stock = type(module).__module__.startswith("torch.nn.modules") and not has_hooks
     _replace(attributes, [] if is_stock else attributes.keys() - _MACHINERY, copies, undo)
     for name in _HOOKS:  # transformers adds some when they are first needed
         attributes[name] = attributes[name].copy()
-    if module._buffers:
-        _replace(
-            module._buffers, [name for name, b in module._buffers.items() if not _is_packed(b)], copies, undo
-        )
+    if buffers := module._buffers:
+        _replace(buffers, [name for name, b in buffers.items() if not _is_packed(b)], copies, undo)
     if _checkpoints(module) and module.training and not any(map(_checkpoints, list(module.modules())[1:])):
         attributes["forward"] = partial(_checkpointed, module.forward)
     if attributes.get("max_norm") is not None and (weight := module._parameters.get("weight")) is not None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checks import check_module
 from ..tensors import has_float64, is_sharded
 from .shared_copy import shared_weight_copy
 from .wrappers import is_fully_sharded, unwrap
@@ -16,9 +17,7 @@ from .wrappers import is_fully_sharded, unwrap
 
 def runnable(model: object, purpose: str) -> nn.Module:
     """The bare module, checked for uses that run a forward pass of their own."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{purpose} runs the model, so pass the nn.Module, not a {type(model).__name__}.")
-    module = unwrap(model)
+    module = unwrap(check_module(purpose, model))
     if any(map(is_fully_sharded, module.modules())) or any(map(is_sharded, module.parameters())):
         raise ValueError(
             f"{purpose} runs the model, which would disturb its sharding. "

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .wrappers import unwrap
+from .wrappers import refuse_torchscript, unwrap
 
 _PLAIN = frozenset([type(None), bool, int, float, str, bytes, torch.Size, torch.device, torch.dtype])
 _BUILT_IN = frozenset([dict, OrderedDict, list, set])  # a subclass's `copy` may forget its class
@@ -88,11 +88,7 @@ class _Copier:
         original = unwrap(original)
         if id(original) in self._done:
             return self._done[id(original)]
-        if isinstance(original, torch.jit.ScriptModule):
-            raise ValueError(
-                f"{original.original_name} is compiled by TorchScript, so running it would change it. "
-                "Pass the Python module."
-            )
+        refuse_torchscript(original)
         stand_in = self._done[id(original)] = object.__new__(original.__class__)
         attributes = vars(stand_in)
         for name, value in list(vars(original).items()):

@@ -60,12 +60,8 @@ class Slot:
         tensor, layer = self.parameters.get(self.attribute), self.owners[-1]
         if tensor is None or isinstance(tensor, nn.UninitializedParameter) or tensor.ndim < 2:
             return False
-        if (
-            tensor.numel() != max(tensor.shape)
-            or tensor.shape == (1, 1)
-            or hasattr(layer, "kernel_size")
-            or isinstance(layer, nn.Bilinear)
-        ):
+        is_a_layer_s = hasattr(layer, "kernel_size") or isinstance(layer, nn.Bilinear)
+        if is_a_layer_s or tensor.numel() != max(tensor.shape) or tensor.shape == (1, 1):
             return False
         return tensor.ndim > 2 or not (self.is_an_adapter or _WEIGHT_NAME.fullmatch(self.attribute))
 

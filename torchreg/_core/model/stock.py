@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..linalg.convolution import Convolution
-from ..tensors import full_precision, is_sharded, under_transform
+from ..tensors import fixed_noise, full_precision, is_sharded, under_transform
 from .layouts import CONVOLUTIONS
 from .shared_copy import shared_weight_copy
 from .sites import Site
@@ -83,7 +83,7 @@ def _paddings(stock: Convolution) -> Iterator[Convolution]:
 
 
 def _agrees(layer: Any, shape: tuple[int, ...], linear: Callable[..., Tensor]) -> bool:
-    x: Tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(layer.weight)
+    x: Tensor = fixed_noise(shape).to(layer.weight)
     try:
         with torch.no_grad(), full_precision(x.device):
             found, expected = layer.forward(x.clone()) - layer.forward(0 * x), linear(x)

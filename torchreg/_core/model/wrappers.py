@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 Model = nn.Module | Tensor | Iterable[Tensor]
@@ -47,6 +48,14 @@ def unwrap(module: nn.Module) -> nn.Module:
     if "_fsdp_wrapped_module" in children:
         refuse_sharding("FSDP1 (FullyShardedDataParallel)")
     return module
+
+
+def refuse_torchscript(module: nn.Module) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ValueError(
+            f"{module.original_name} is compiled by TorchScript, so running it would change it. "
+            "Pass the Python module."
+        )
 
 
 def as_it_runs(model: nn.Module) -> nn.Module:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from ..kernels.device import host_scalar
-from ..tensors import Scalar, eagerly, full_precision, outside_autograd
+from ..tensors import Scalar, eagerly, full_precision, outside_autograd, parameters_of
 from .missed_steps import MissedStepMonitor
 from .nesting import has_inherited_step, is_nested
 from .schedule_free import OwnCopy, is_schedule_free
@@ -58,7 +58,6 @@ class Listener:
 
 
 _UNSCALED = Scaling()
-Closure = Callable[[], Scalar | None]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -67,9 +66,8 @@ class Dispatcher:
 
     @classmethod
     def of(cls, optimizer: Optimizer) -> "Dispatcher":
-        return cls._by_optimizer.get(id(optimizer)) or cls._by_optimizer.setdefault(
-            id(optimizer), cls(optimizer)
-        )
+        known = cls._by_optimizer
+        return known.get(id(optimizer)) or known.setdefault(id(optimizer), cls(optimizer))
 
     @classmethod
     def listeners_of(cls, optimizer: Optimizer) -> list[Listener]:
@@ -93,10 +91,9 @@ class Dispatcher:
 
     def add(self, listener: Listener, wrappers: list[object]) -> None:
         if not self.listeners:
-            self._missed_steps = MissedStepMonitor(
-                self.optimizer, type([*wrappers, self.optimizer][0]).__name__
-            )
-            self._weight = next(p for group in self.optimizer.param_groups for p in group["params"])
+            outermost = wrappers[0] if wrappers else self.optimizer
+            self._missed_steps = MissedStepMonitor(self.optimizer, type(outermost).__name__)
+            self._weight = parameters_of(self.optimizer)[0]
             self._undo = [
                 self.optimizer.register_step_pre_hook(eagerly(self._before)).remove,
                 # On the inner optimizer, so that ZeRO broadcasts the shrunk weights.
@@ -154,14 +151,13 @@ class Dispatcher:
         if not callable(closure):
             self._act(None)
             return None
-        wrapped = self._wrap(closure)
+
+        def wrapped() -> Scalar | None:  # a closure zeroes the gradients, so ours are added after it
+            return self._eager_act(closure())
+
         if len(args) > 1:
             return (args[0], wrapped, *args[2:]), kwargs
         return args, kwargs | {"closure": wrapped}
-
-    def _wrap(self, closure: Closure) -> Closure:
-        # A closure zeroes the gradients, so anything added before it would be lost.
-        return lambda: self._eager_act(closure())
 
     def _act(self, loss: Scalar | None) -> Scalar | None:
         self._missed_steps.fired()  # LBFGS moves the weights many times in one step

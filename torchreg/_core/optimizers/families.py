@@ -83,8 +83,5 @@ def _is_known(optimizer: Optimizer) -> bool:
     is_original = _package(writer) in ("schedulefree", "prodigyopt", "dadaptation", "pytorch_optimizer")
     is_dual_averaging = writer.__name__.lower() == "dadaptadagrad"  # it rebuilds each weight from its start
     hides_its_rate = writer.__name__ == "ScheduleFreeRAdam"  # at first, its lr is far above its step
-    return (
-        is_original
-        and not (is_dual_averaging or hides_its_rate)
-        and (is_schedule_free(optimizer) or _estimates_its_rate(optimizer))
-    )
+    has_known_rate = is_schedule_free(optimizer) or _estimates_its_rate(optimizer)
+    return is_original and has_known_rate and not (is_dual_averaging or hides_its_rate)

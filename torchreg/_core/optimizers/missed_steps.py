@@ -5,7 +5,7 @@ import warnings
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..tensors import local
+from ..tensors import local, parameters_of
 
 _MOVES = 3  # SAM moves the weights once on the way to its step
 _ACCUMULATION = 64  # once the hook has fired, so many backward passes go by before weights are read back
@@ -19,9 +19,7 @@ class MissedStepMonitor:
         self._name, self._patience = name, 0
         self._passes = self._moves = 0
         self._sample: Tensor | None = None
-        weights = [
-            p for group in optimizer.param_groups for p in group["params"] if p.requires_grad and p.is_leaf
-        ]
+        weights = [p for p in parameters_of(optimizer) if p.requires_grad and p.is_leaf]
         self._hook = weights[-1].register_post_accumulate_grad_hook(self._after_backward) if weights else None
 
     def fired(self) -> None:

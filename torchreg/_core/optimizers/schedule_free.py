@@ -15,11 +15,8 @@ from .rules import Group
 
 def is_schedule_free(optimizer: Optimizer) -> bool:
     """Its copies share no type, and the reference version, which has other state, differs only in name."""
-    names = [cls.__name__ for cls in type(optimizer).__mro__]
-    is_named = any("ScheduleFree" in name for name in names) and not any(
-        "Reference" in name for name in names
-    )
-    return is_named and "train_mode" in optimizer.defaults
+    names = " ".join(cls.__name__ for cls in type(optimizer).__mro__)
+    return "ScheduleFree" in names and "Reference" not in names and "train_mode" in optimizer.defaults
 
 
 class OwnCopy:

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from ..libraries import is_instance
 from ..model.wrappers import refuse_deepspeed
+from ..tensors import parameters_of
 
 
 class Stack(NamedTuple):
@@ -41,7 +42,7 @@ def unwrap_optimizer(optimizer: object) -> Stack:
 
 def _refuse_stand_ins(optimizer: Optimizer) -> None:
     """Some set-ups update each weight inside backward, and keep an optimizer whose `step` does nothing."""
-    weights = [p for group in optimizer.param_groups for p in group["params"]]
+    weights = parameters_of(optimizer)
     is_bypassed = any(optimizer not in getattr(p, "_in_backward_optimizers", [optimizer]) for p in weights)
     if is_bypassed or hasattr(optimizer, "optimizer_dict") or hasattr(optimizer, "fused_backward"):
         raise ValueError(

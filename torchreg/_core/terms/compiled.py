@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,15 +35,8 @@ def _shrink(
 class CompiledFormula(Formula):
     """Where the compiler cannot take the formula, it says so once and runs it as it is."""
 
-    def __init__(
-        self,
-        name: str,
-        value: ValueAt,
-        prox: ProxAt,
-        project: Callable[[Tensor, float], Tensor],
-        elementwise: bool,
-    ) -> None:
-        super().__init__(value, prox, project, elementwise)
+    def __init__(self, name: str, *formula: Any) -> None:
+        super().__init__(*formula)
         self._name = name
         self._kernels: dict[Callable[..., None], Callable[..., None] | None] = {}
 
@@ -74,14 +68,11 @@ class CompiledFormula(Formula):
             self._kernels[function] = torch.compile(own, dynamic=False, fullgraph=True)
         if (kernel := self._kernels[function]) is None:
             return False
-        reason = "its weights are sharded"
+        exc, reason = torch._dynamo.exc, "its weights are sharded"
         if self._elementwise or not any(is_sharded(site.tensor) for site in sites):
             try:
                 kernel(formula, list(sites), *arguments)
-            except (
-                torch._dynamo.exc.TorchDynamoException,
-                torch._dynamo.exc.FailOnRecompileLimitHit,
-            ) as error:
+            except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
                 reason = str(error).strip().partition("\n")[0]
             else:
                 return True

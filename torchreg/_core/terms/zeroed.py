@@ -1,6 +1,7 @@
 """What the proximal step of one weight sets to zero together."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,11 +26,9 @@ def from_rows(site: Site, rows: Tensor, by: str) -> Tensor:
 
 def _unstacked(site: Site, tensor: Tensor) -> tuple[Layout, Tensor]:
     """A stack is as a convolution with a group for each matrix."""
-    return (
-        (Layout(groups=tensor.shape[:-2].numel()), tensor.flatten(0, -2))
-        if site.stacked
-        else (site.layout, tensor)
-    )
+    if not site.stacked:
+        return site.layout, tensor
+    return Layout(groups=tensor.shape[:-2].numel()), tensor.flatten(0, -2)
 
 
 def single_weights(site: Site) -> Groups:
@@ -44,12 +43,8 @@ def units(by: str, labels: Tensor | None, site: Site) -> Groups:
     """Rows by "output" or "input". Those with the same label, if there are labels, are one group."""
     rows = as_rows(site, gather(site.tensor.detach()), by)
     labels = torch.arange(len(rows)) if labels is None else labels
-    return _labelled(
-        site,
-        lambda tensor: as_rows(site, tensor, by),
-        lambda t: from_rows(site, t, by),
-        labels.to(rows.device),
-    )
+    to_rows, back = partial(as_rows, site, by=by), partial(from_rows, site, by=by)
+    return _labelled(site, to_rows, back, labels.to(rows.device))
 
 
 def _labelled(
