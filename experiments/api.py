@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -36,7 +36,7 @@ def compare(
             objects[key], flags[key] = value, f"<{getattr(value, '__name__', type(value).__name__)}>"
     flags = {key: _plain(value) for key, value in flags.items()}
     chosen, keys = parse_with_keys([] if config is None else ["--config", os.fspath(config)], flags)
-    with mock.patch.dict(os.environ), _as_a_guest():  # importing the frameworks sets some variables too
+    with quietly():
         from .training.comparison import run_comparison
 
         return run_comparison(chosen, keys, **objects, prints=False)
@@ -52,7 +52,7 @@ def load(folder: str | Path, model: Any = None) -> Comparison:
     Raises:
         ValueError: The folder is not a comparison's, or its weights are not this model's.
     """
-    with mock.patch.dict(os.environ), _as_a_guest():
+    with quietly():
         from .results.loading import load_comparison
 
         return load_comparison(Path(folder).expanduser(), model)
@@ -65,24 +65,18 @@ def _plain(value: object) -> object:
 
 
 @contextmanager
-def _as_a_guest() -> Iterator[None]:
-    """Quiet as the command is. The caller gets its threads, logging and random state back."""
-    import torch
-    from lightning.pytorch.utilities.seed import isolate_rng
+def quietly() -> Iterator[None]:
+    """The caller gets its environment, import path, threads, logging and random state back."""
+    with mock.patch.dict(os.environ), ExitStack() as undo:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+        import torch
+        from lightning.pytorch.utilities.seed import isolate_rng
 
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    threads, levels = torch.get_num_threads(), [logger.level for logger in loggers]
-    try:
-        with (
-            mock.patch.object(sys, "path", list(sys.path)),
-            warnings.catch_warnings(),
-            isolate_rng(torch.cuda.is_initialized()),
-        ):
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.enter_context(isolate_rng(torch.cuda.is_initialized()))
+        for logger in map(logging.getLogger, ("lightning", "lightning.pytorch", "lightning.fabric")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        with mock.patch.object(sys, "path", list(sys.path)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"lightning\.")
-            for logger in loggers:
-                logger.setLevel(logging.ERROR)
             yield
-    finally:
-        torch.set_num_threads(threads)
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

@@ -15,7 +15,6 @@ from .config_file import read_yaml
 from .errors import UserError
 
 TORCHVISION_DATA = {"fashion-mnist": "FashionMNIST", "mnist": "MNIST", "cifar10": "CIFAR10"}
-_PRESETS = Path(__file__).parent / "presets"
 _LIMITS = {"image_size": 2048, "lr": 1e30}
 _MOST_ARMS = 100
 # A logged number declares no direction, so only these words, whole, may leave it out.
@@ -23,21 +22,15 @@ _DIRECTIONS = dict.fromkeys(
     ["acc", "accuracy", "auc", "auroc", "f1", "precision", "recall", "r2", "iou", "dice"], "max"
 )
 _DIRECTIONS |= dict.fromkeys(["loss", "err", "error", "mse", "rmse", "mae", "nll", "perplexity"], "min")
-_ADDED_AFTER_FORMAT_1 = (
-    "auto",
-    "target",
-    "monitor",
-    "monitor_mode",
-    "keep_columns",
-    "group",
-    "time",
-    "drop",
-    "gap",
-)
 _LISTS = ("keep_columns", "drop", "gap")
 COLUMN_FLAGS = ("target", "group", "time", *_LISTS)
+_ADDED_AFTER_FORMAT_1 = ("auto", "monitor", "monitor_mode", *COLUMN_FLAGS)
 # The default arms' strengths were found with these settings, and hold for no others.
 _TUNED_FOR = ("data", "model", "model_args", "label_noise", "train_size", "image_size", "optimizer", "task")
+
+
+def _preset(name: str) -> dict[str, Any]:
+    return read_yaml(Path(__file__).parent / "presets" / f"{name}.yaml")
 
 
 def _flag(help: str) -> Any:
@@ -94,12 +87,8 @@ class Settings:
 
     def identity(self) -> dict[str, Any]:
         """Everything that decides the results. Newer settings count only if set, so old folders match."""
-        unset = [key for key in _ADDED_AFTER_FORMAT_1 if not getattr(self, key)]
-        return {
-            key: value
-            for key, value in asdict(self).items()
-            if key not in ("out", "data_dir", "only", *unset)
-        }
+        ignored = ["out", "data_dir", "only", *(k for k in _ADDED_AFTER_FORMAT_1 if not getattr(self, k))]
+        return {key: value for key, value in asdict(self).items() if key not in ignored}
 
     @property
     def has_default_arms(self) -> bool:
@@ -111,6 +100,10 @@ class Parser(ArgumentParser):
         raise UserError(message.removeprefix("Validation failed: "))
 
 
+def _spellings(name: str) -> list[str]:
+    return sorted({f"--{name}", f"--{name.replace('_', '-')}"})
+
+
 def _parser() -> Parser:
     parser = Parser(
         prog="torchreg compare",
@@ -120,9 +113,9 @@ def _parser() -> Parser:
         allow_abbrev=False,
     )
     parser.add_argument("--config", type=str | None, help="A YAML file with any of these settings.")
-    defaults: dict[str, Any] = read_yaml(_PRESETS / "compare.yaml") | {"arms": {}}
+    defaults: dict[str, Any] = _preset("compare") | {"arms": {}}
     for item in fields(Settings):
-        names = dict.fromkeys([f"--{item.name.replace('_', '-')}", f"--{item.name}"])
+        names = _spellings(item.name)
         kind: dict[str, Any] = {"action": "store_true"} if item.type is bool else {"type": item.type}
         parser.add_argument(*names, default=defaults.get(item.name), help=item.metadata["help"], **kind)
     return parser
@@ -151,7 +144,7 @@ def parse_with_keys(argv: Sequence[str], keywords: Mapping[str, Any] = {}) -> tu
 
     def over(presets: dict[str, Any]) -> Settings:
         try:
-            layers = parser.parse_object(read_yaml(_PRESETS / "compare.yaml") | presets | parsed)
+            layers = parser.parse_object(_preset("compare") | presets | parsed)
         except (UserError, ArgumentError) as error:
             raise UserError(f"In {source}: {error}") from None
         values = parser.parse_args(arguments, namespace=layers).as_dict()
@@ -159,9 +152,9 @@ def parse_with_keys(argv: Sequence[str], keywords: Mapping[str, Any] = {}) -> tu
         return Settings(**{name: (values | columns)[name] for name in names})
 
     data, keys = over({}).data, flagged | own.keys()
-    preset = "torchvision" if data in TORCHVISION_DATA else "digits" if data == "digits" else None
-    settings = _checked(over(read_yaml(_PRESETS / f"{preset}.yaml") if preset else {}))
-    usual = read_yaml(_PRESETS / "compare.yaml") | read_yaml(_PRESETS / "digits.yaml")
+    own_preset = "torchvision" if data in TORCHVISION_DATA else "digits" if data == "digits" else None
+    settings = _checked(over(_preset(own_preset) if own_preset else {}))
+    usual = _preset("compare") | _preset("digits")
     if not (keys & {"arms", "auto"} or settings.tune):
         settings.auto = any(getattr(settings, key) != usual.get(key) for key in _TUNED_FOR)
     return settings, keys
@@ -171,9 +164,7 @@ def _column_flags(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
     """They are taken out first, because the other flags' values are read as YAML."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in COLUMN_FLAGS:
-        parser.add_argument(
-            *{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, default=argparse.SUPPRESS
-        )
+        parser.add_argument(*_spellings(name), dest=name, default=argparse.SUPPRESS)
     try:
         found, rest = parser.parse_known_args(argv)
     except argparse.ArgumentError as error:
@@ -222,16 +213,15 @@ def _checked(settings: Settings) -> Settings:
         raise UserError(f"max_epochs is {settings.epochs!r}. Give a whole number.")
     for name in ("epochs", "batch_size", "train_size", "val_size", "image_size", "lr"):
         value = getattr(settings, name)
-        if (value is None and name in ("epochs", "lr")) or (
-            value is not None and not 0 < float(value) < math.inf
-        ):
+        if value is None and name not in ("epochs", "lr"):
+            continue
+        if value is None or not 0 < float(value) < math.inf:
             raise UserError(f"{name} is {value}. Give a positive number.")
+        if value > _LIMITS.get(name, math.inf):
+            raise UserError(f"{name} is {value:g}, over the limit of {_LIMITS[name]:g}.")
     for name in "data data_dir model label_noise optimizer lr_decay arms seeds tune_seeds".split():  # noqa: SIM905
         if getattr(settings, name) in (None, [], {}, ""):
             raise UserError(f"{name} is empty. Give it a value, or leave it out for the default.")
-    for name, limit in _LIMITS.items():
-        if (getattr(settings, name) or 0) > limit:
-            raise UserError(f"{name} is {getattr(settings, name):g}, over the limit of {limit:g}.")
     if settings.only == []:
         raise UserError("only is empty, so no arm would run. Name some, or leave it out for all.")
     if settings.monitor_mode and not settings.monitor:
@@ -242,16 +232,12 @@ def _checked(settings: Settings) -> Settings:
         raise UserError(f"label_noise is {settings.label_noise}. Give a share from 0 to 1, such as 0.2.")
     seeds = settings.seeds + (settings.tune_seeds if settings.tune else [])
     if len(set(seeds)) < len(seeds) or not all(0 <= seed < 2**32 for seed in seeds):
-        raise UserError(
-            f"The seeds {seeds} must all differ, also from tune_seeds, and lie from 0 to 2³² − 1."
-        )
+        raise UserError(f"The seeds {seeds} must all differ, also from tune_seeds, and lie in [0, 2³²).")
     for name in set(settings.only or ()) - settings.arms.keys():
         raise unknown_key(name, "--only", list(settings.arms))
-    settings.arms = {
-        name: arm for name, arm in settings.arms.items() if not settings.only or name in settings.only
-    }
+    settings.arms = {name: arm for name, arm in settings.arms.items() if name in (settings.only or [name])}
     return settings
 
 
 def read_default_arms() -> dict[str, Any]:
-    return read_yaml(_PRESETS / "compare.yaml")["arms"]
+    return _preset("compare")["arms"]

@@ -61,9 +61,8 @@ def _read(name: str, folder: Path) -> list[Any]:
 
     with contextlib.suppress(RuntimeError):
         return both(folder)
-    place = next(
-        (p for p in (folder / inner, folder) if all((p / file).is_file() for file in archives)), None
-    )
+    places = folder / inner, folder
+    place = next((each for each in places if all((each / file).is_file() for file in archives)), None)
     timeout = socket.getdefaulttimeout()
     try:
         if place is not None:  # unpacked elsewhere, because the folder may be read-only

@@ -63,14 +63,11 @@ def read_cells(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
     if (cells.columns == "").sum() > 1:
         raise UserError(f"The header of {path}, in row {skipped + 1}, does not name every column.")
     if cells.columns.has_duplicates:
-        raise UserError(
-            f"{path} has two columns named {cells.columns[cells.columns.duplicated()][0]!r}. Rename one."
-        )
+        twice = cells.columns[cells.columns.duplicated()][0]
+        raise UserError(f"{path} has two columns named {twice!r}. Rename one.")
     for name in set(wanted) - set(names):
-        if (
-            len(alike := [own for own in cells.columns if folded(own) == folded(name) and own not in wanted])
-            == 1
-        ):
+        alike = [own for own in cells.columns if folded(own) == folded(name) and own not in wanted]
+        if len(alike) == 1:
             cells = cells.rename(columns={alike[0]: name})
     cells.attrs["separator"] = separator
     return cells
@@ -81,18 +78,16 @@ def _header(lines: list[str], wanted: Sequence[str]) -> tuple[str, int]:
     names, declared = set(map(folded, wanted)), re.fullmatch(r'(?i)"?sep=(.)"?\s*', lines[0])
 
     def fit(candidate: tuple[str, int]) -> tuple[int, bool, int]:
-        row = next(
-            csv.reader([lines[candidate[1]][:100_000]], delimiter=candidate[0], skipinitialspace=True), []
-        )
+        separator, number = candidate
+        row = next(csv.reader([lines[number][:100_000]], delimiter=separator, skipinitialspace=True), [])
         found = len(names.intersection(map(folded, row)))
-        is_usual = candidate[0] in _SEPARATORS and len(row) > 1
+        is_usual = separator in _SEPARATORS and len(row) > 1
         return found, is_usual, len(list(filter(None, row))) if found else 0
 
     separators = declared[1] if declared else _SEPARATORS + _RARE_SEPARATORS
     numbers = range(bool(declared), max(min(len(lines), _MOST_TITLE_ROWS), 1))
-    return max(
-        ((separator, number) for number in numbers for separator in separators), key=fit, default=(",", 0)
-    )
+    candidates = ((separator, number) for number in numbers for separator in separators)
+    return max(candidates, key=fit, default=(",", 0))
 
 
 def _check_quotes(path: Path, cells: pd.DataFrame, width: int, separator: str) -> None:
@@ -129,12 +124,9 @@ def _is_summary(cells: pd.DataFrame, numbers: np.ndarray, categories: Collection
     """Whether the last row is."""
     row, above = cells.iloc[-1], np.nan_to_num(numbers[:-1])
     position, label = next(((position, cell) for position, cell in enumerate(row) if cell), (0, ""))
+    is_a_total = _TOTAL.fullmatch(label) and label not in {*categories, *cells.iloc[:-1, position]}
     # A full row with a name in a column of names is somebody called Sum.
-    if (
-        _TOTAL.fullmatch(label)
-        and label not in {*categories, *cells.iloc[:-1, position]}
-        and (not all(row) or above[:, position].any())
-    ):
+    if is_a_total and (not all(row) or above[:, position].any()):
         return True
     # In any language, a total is the sum of what is above it.
     totals = numbers[-1]

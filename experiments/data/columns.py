@@ -55,13 +55,9 @@ def holds_numbers(cells: pd.Series, numbers: pd.Series) -> bool:
 
 def spelling(cell: str) -> str:
     """What the spellings of one category share. Single letters may differ by case on purpose."""
-    return (
-        ""
-        if folded(cell) in TEXT_GAPS
-        else cell
-        if len(cell) == 1 or re.search("[²³¹⁰-₉]", cell)
-        else folded(cell)
-    )
+    if folded(cell) in TEXT_GAPS:
+        return ""
+    return cell if len(cell) == 1 or re.search("[²³¹⁰-₉]", cell) else folded(cell)
 
 
 def read_columns(
@@ -71,10 +67,9 @@ def read_columns(
     columns: list[Column] = []
     readings: dict[str, list[str]] = {"Numbers": [], "Text": [], "Left out": []}
     for name in cells.columns:
-        is_numeric, unit = holds_numbers(cells[name], numbers[name]), notations.get(name, Notation()).unit
-        column, remark = (
-            _number(cells[name], numbers[name], unit, name in kept) if is_numeric else _text(cells[name])
-        )
+        own, unit = cells[name], notations.get(name, Notation()).unit
+        is_numeric = holds_numbers(own, numbers[name])
+        column, remark = _number(own, numbers[name], unit, name in kept) if is_numeric else _text(own)
         if column is None or not name:
             readings["Left out"].append(f"{name!r} ({remark if name else 'it has no name'})")
             continue

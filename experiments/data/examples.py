@@ -69,11 +69,7 @@ class OneByOne:
 
     def __call__(self, rows: Tensor) -> Batch:
         batch = self.collate([self.dataset[row] for row in rows.tolist()])
-        if not (
-            isinstance(batch, Sequence)
-            and len(batch) == 2
-            and all(isinstance(part, Tensor) for part in batch)
-        ):
+        if not (isinstance(batch, Sequence) and list(map(torch.is_tensor, batch)) == [True, True]):
             raise UserError(
                 "Each batch must be a pair of tensors, (inputs, targets). Have the collate_fn return that, "
                 "or give a LightningModule with a training_step."
@@ -87,9 +83,8 @@ def in_memory(inputs: Tensor, targets: Tensor, prepare: Callable[[Tensor], Tenso
 
 def listed(names: Sequence[str], most: int = 30, show: Callable[[str], str] = repr) -> str:
     """Quoted, so that a stray space or a control character shows."""
-    return ", ".join(map(show, names[:most])) + (
-        f" and {len(names) - most:,} more" if len(names) > most else ""
-    )
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(show, names[:most])) + rest
 
 
 def words_of(name: str) -> str:

@@ -45,9 +45,7 @@ def read_image(path: Path, size: int) -> Tensor:
                 image = _eight_bit(image)
             image = image.convert("RGBA").resize((size, size), Image.Resampling.BILINEAR)
     except Exception as error:  # a damaged header can raise nearly anything
-        raise UserError(
-            f"Cannot read the image {path}: {error}. Remove it, or save it as PNG or JPEG."
-        ) from None
+        raise UserError(f"Cannot read the image {path}: {error}. Remove it, or save it as PNG.") from None
     flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     return torch.from_numpy(np.array(flat)).permute(2, 0, 1) / 127.5 - 1
 
@@ -89,13 +87,9 @@ def image_folder(root: Path, size: int) -> Source:
             used.add(path)
             groups.append(seen.setdefault(hashlib.sha256(image.numpy().tobytes()).hexdigest(), len(seen)))
         names = [path.relative_to(root).as_posix() for path, _ in files]
-        parts[split] = Examples(
-            OneByOne(_Images(files, size)),
-            torch.arange(len(files)),
-            names,
-            np.array(groups) if len(set(groups)) > len(groups) / 10 else None,
-            np.array([label for _, label in files]),
-        )
+        copies = np.array(groups) if len(set(groups)) > len(groups) / 10 else None
+        fetch, labels = OneByOne(_Images(files, size)), np.array([label for _, label in files])
+        parts[split] = Examples(fetch, torch.arange(len(files)), names, copies, labels)
     others = [path for path in all_files(root) if path not in used]
     if brightest - darkest < 0.02:
         raise UserError(f"The images in {root} are all blank. Deep grey must span 0 to 65,535, or 0 to 1.")
@@ -106,7 +100,7 @@ def image_folder(root: Path, size: int) -> Source:
         parts["train"],
         parts.get("val"),
         parts.get("test"),
-        len(classes),
+        classes=len(classes),
         note=note,
         fingerprint=digest.hexdigest(),
         content=hashlib.sha256("".join(seen).encode()).hexdigest(),
@@ -144,9 +138,8 @@ def all_files(folder: Path) -> list[Path]:
     """Also behind symbolic links, with each folder once."""
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in seen or (
-            real != folder.resolve() and folder.resolve().is_relative_to(real)
-        ):
+        real = Path(parent).resolve()
+        if real in seen or real in folder.resolve().parents:
             folders.clear()
             continue
         seen.add(real)

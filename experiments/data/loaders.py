@@ -25,9 +25,7 @@ class Loaders(BaseProblem):
     ) -> None:
         self.settings, self.factory, self.offered, self.note = settings, factory, offered, ""
         self._datamodule = own.datamodule or LightningDataModule()
-        self.loaders: dict[str, Any] = {
-            split: _single(split, loader) for split, loader in zip(_SPLITS, own, strict=False)
-        }
+        self.loaders: dict[str, Any] = {split: _single(split, getattr(own, split)) for split in _SPLITS}
         for split in ("test", "val"):
             if self.loaders[split] is None:
                 self.loaders["train"], self.loaders[split] = _hold_out(self.loaders["train"], split)

@@ -102,9 +102,9 @@ def _with_mark(text: str, decimal: str) -> np.ndarray:
 def _is_mostly_read(numbers: np.ndarray, cells: pd.Series) -> bool:
     """By its different values, so that gaps do not count."""
     is_read = ~np.isnan(numbers)
-    return bool(is_read.any()) and (
-        is_read.mean() >= 0.5 or cells[~is_read].nunique() <= max(cells[is_read].nunique(), 1)
-    )
+    if is_read.mean() >= 0.5:
+        return True
+    return bool(is_read.any()) and cells[~is_read].nunique() <= cells[is_read].nunique()
 
 
 def _marks_told(text: str) -> set[str]:

@@ -39,9 +39,8 @@ def own_data(settings: Settings, given: Any = None) -> OwnData:
         return OwnData(**given)
     if isinstance(given, tuple | list) and 1 <= len(given) <= 3 and not any(map(torch.is_tensor, given)):
         return OwnData(*given)
-    if not isinstance(given, LightningDataModule | LightningModule) or not is_overridden(
-        "train_dataloader", given
-    ):
+    is_a_module = isinstance(given, LightningDataModule | LightningModule)
+    if not (is_a_module and is_overridden("train_dataloader", given)):
         raise UserError(
             f"{settings.data} must give a lightning.LightningDataModule that has a train_dataloader, or "
             "DataLoaders as (train, val, test)."

@@ -3,8 +3,8 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -39,13 +39,11 @@ def _hold_out(pool: Examples, count: int, *seed: int) -> tuple[Examples, Example
     else:
         names, firsts = np.unique(groups, return_index=True)
         held = min(max(round(count / len(pool) * len(names)), 1), len(names) - 1)
-        strata = (
-            None if pool.labels is None else _strata(pool.labels[rows][firsts], min(held, len(names) - held))
-        )
+        smaller_side = min(held, len(names) - held)
+        strata = None if pool.labels is None else _strata(pool.labels[rows][firsts], smaller_side)
         state = np.random.RandomState(np.random.SeedSequence(seed).generate_state(1))
-        chosen = (
-            train_test_split(names, test_size=held, stratify=strata, random_state=state)[1] if held else []
-        )
+        split = partial(train_test_split, names, stratify=strata, random_state=state)
+        chosen = split(test_size=held)[1] if held else []
         is_held = np.isin(groups, chosen)
     return pool.subset(order[is_held]), pool.subset(order[~is_held])
 
@@ -80,17 +78,12 @@ class Problem(BaseProblem):
         self.val_size = settings.val_size or (share if source.val is None else len(source.val))
         available = len(self.pool) - (self.val_size if source.val is None else 0)
         self.train_size = settings.train_size or available
-        if (
-            source.test_size and self.train_size > available
-        ):  # digits: a larger training set eats into the test set
+        if source.test_size and self.train_size > available:  # on the digits, it eats into the test set
             count = max(share, len(source.train) - self.val_size - self.train_size)
             self.test, self.pool = _hold_out(source.train, count, 0, 0)
             available = len(self.pool) - self.val_size
-        if (
-            not 0 < self.train_size <= available
-            or not self.test
-            or not 0 < self.val_size <= len(source.val or self.pool)
-        ):
+        has_val = 0 < self.val_size <= len(source.val or self.pool)
+        if not (0 < self.train_size <= available and has_val and self.test):
             raise UserError(
                 f"{settings.data} has too few examples for {max(self.train_size, 1):,} to train on, "
                 f"{self.val_size:,} to validate on and {len(self.test):,} to test on. Lower --train-size or "
@@ -102,9 +95,7 @@ class Problem(BaseProblem):
         self.input_shape = tuple(inputs.shape[1:])
         self.task = settings.task or ("regression" if targets.is_floating_point() else "classification")
         if self.task == "classification" and targets[0].numel() > 1:
-            raise UserError(
-                f"Each example needs one class index, not targets of shape {tuple(targets.shape[1:])}."
-            )
+            raise UserError(f"Each example needs one class index, not the shape {tuple(targets.shape[1:])}.")
         if settings.label_noise and (self.task == "regression" or self.outputs < 2):
             raise UserError("label_noise flips class labels, so it needs classification. Leave it at 0.")
         self.offered = offered(self.input_shape, self.outputs)
@@ -112,13 +103,11 @@ class Problem(BaseProblem):
         if not all(self.sizes().values()):
             raise UserError(f"{settings.data} has too few groups or times to fill three splits.")
         self.note = "\n".join(filter(None, [source.note, source.how_split and self._how_split()]))
+        self.content = source.content
         if source.encoding:
             groups = None if source.train.groups is None else source.train.groups.tolist()
-            self.content = hashlib.sha256(
-                json.dumps([source.encoding, groups, source.content]).encode()
-            ).hexdigest()
-        else:
-            self.content = source.content
+            described = json.dumps([source.encoding, groups, source.content])
+            self.content = hashlib.sha256(described.encode()).hexdigest()
 
     def _how_split(self) -> str:
         lines, classes = [f"Split {self.source.how_split}."], self.source.encoding["classes"]
@@ -151,13 +140,10 @@ class Problem(BaseProblem):
         if self.source.classes:
             return self.source.classes
         parts = [part for part in (self.pool, self.source.val, self.test) if part]
-        labels = torch.cat(
-            [part[rows][1].flatten() for part in parts for rows in torch.arange(len(part)).split(256)]
-        )
+        batches = (part[rows] for part in parts for rows in torch.arange(len(part)).split(256))
+        labels = torch.cat([targets.flatten() for _, targets in batches])
         if labels.min() < 0 or (labels != labels.long()).any():
-            raise UserError(
-                "Class labels must be whole numbers from 0. For other targets, pass --task regression."
-            )
+            raise UserError("Class labels must be whole numbers from 0. For others, pass --task regression.")
         return max(int(labels.max()) + 1, 2)
 
     def splits(self, seed: int) -> "Splits":
@@ -219,18 +205,12 @@ class Splits(LightningDataModule):
         train = _hold_out(problem.pool, problem.train_size, seed, 2)[0] if problem.source.val else rest
         train = train.subset(torch.arange(len(train))[: problem.settings.train_size])
         scale = self.scaling = Scaling.of(train[torch.arange(len(train))]) if problem.source.is_raw else None
-        parts = {"train": train, "val": val, "test": problem.test}
-        self._splits = {
-            name: _Split(part, problem.settings.image_size, scale) for name, part in parts.items()
-        }
+        parts, size = {"train": train, "val": val, "test": problem.test}, problem.settings.image_size
+        self._splits = {name: _Split(part, size, scale) for name, part in parts.items()}
         if flipped := round(problem.settings.label_noise * len(train)):
-            shifts = torch.zeros(len(train), dtype=torch.long)
-            shifts[:flipped] = torch.from_numpy(
-                np.random.default_rng((seed, 4)).integers(1, problem.outputs, flipped)
-            )
-            self._splits["train"] = replace(
-                self._splits["train"], label_shifts=shifts, classes=problem.outputs
-            )
+            shifts = np.zeros(len(train), np.int64)
+            shifts[:flipped] = np.random.default_rng((seed, 4)).integers(1, problem.outputs, flipped)
+            self._splits["train"] = _Split(train, size, scale, torch.from_numpy(shifts), problem.outputs)
         self.order = _TrainingOrder(len(train), problem.batch_size, seed)
 
     def _loader(self, split: str, batches: Any) -> DataLoader[Batch]:
@@ -247,11 +227,12 @@ class Splits(LightningDataModule):
     def val_dataloader(self) -> DataLoader[Batch]:
         return self.evaluation_batches("val")
 
-    def evaluation_batches(self, split: str) -> DataLoader[Batch]:
+    def evaluation_batches(self, split: str, parts: int = 1) -> DataLoader[Batch]:
         """Each rank reads all of them, since a DistributedSampler would pad its shares with repeats."""
         small = self.problem.source.in_memory and np.prod(self.problem.input_shape) <= 1024
-        size = max(self.problem.batch_size, 512 if small else 0)
-        return self._loader(split, torch.arange(len(self._splits[split].examples)).split(size))
+        rows = torch.arange(len(self._splits[split].examples))
+        size = max(self.problem.batch_size, min(-(-len(rows) // parts), 512) if small else 0)
+        return self._loader(split, rows.split(size))
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         own = self.problem.source.datamodule

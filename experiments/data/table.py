@@ -48,24 +48,14 @@ def table(path: Path, settings: Settings) -> Source:
         groups, how = _groups(key, numbers[key.name], settings)
     warnings = notes_on(cells, numbers, columns, targets.numpy(), key is not None)
     kind = f"Classes: {listed(classes)}." if classes else "Regression: losses are in units of its variance."
-    lines = [
-        f"Kept {len(cells):,} of {count:,} rows.",
-        *notes,
-        *readings,
-        f"Target: {target!r}. {kind}",
-        *warnings,
-    ]
+    lines = [f"Kept {len(cells):,} of {count:,} rows.", *notes, *readings, f"Target: {target!r}. {kind}"]
+    examples = replace(in_memory(inputs, targets), names=list(cells.index), groups=groups)
+    numeric = [column.name for column in columns if column.categories is None]
     return Source(
-        replace(
-            in_memory(inputs, targets),
-            names=list(cells.index),
-            groups=groups,
-            labels=targets.numpy() if classes else None,
-            is_in_time=bool(settings.time),
-        ),
+        replace(examples, labels=targets.numpy() if classes else None, is_in_time=bool(settings.time)),
         how_split=how,
         classes=len(classes) or None,
-        note="\n".join(lines),
+        note="\n".join([*lines, *warnings]),
         fingerprint=hashlib.sha256(inputs.numpy().tobytes() + targets.numpy().tobytes()).hexdigest(),
         in_memory=True,
         is_table=True,
@@ -74,11 +64,7 @@ def table(path: Path, settings: Settings) -> Source:
             "target": target,
             "classes": classes,
             "columns": [column._asdict() for column in columns],
-            "notations": {
-                name: notations.get(name, Notation())._asdict()
-                for name, categories, _ in columns
-                if categories is None
-            },
+            "notations": {name: notations.get(name, Notation())._asdict() for name in numeric},
             "gaps": settings.gap or [],
         },
         file=path,
@@ -114,10 +100,8 @@ def _has_numbers(labels: pd.Series, numbers: pd.Series, task: str | None) -> boo
 def _groups(key: pd.Series, numbers: pd.Series, settings: Settings) -> tuple[np.ndarray | None, str]:
     """For each row, a number that it shares with those that stay in its split. And that in words."""
     if (gaps := is_a_gap(key)).any():
-        raise UserError(
-            f"Row {gaps.idxmax()} has no {key.name!r}, so its split is not known. Fill it in, or remove the "
-            "row."
-        )
+        problem = f"Row {gaps.idxmax()} has no {key.name!r}, so its split is not known."
+        raise UserError(f"{problem} Fill it in, or remove the row.")
     if settings.time:
         return order_in_time(key, numbers).to_numpy(int), f"by {key.name!r}, with the latest rows for test"
     spellings = key.map({cell: spelling(cell) for cell in key.unique()})
@@ -130,10 +114,8 @@ def _copies(rows: np.ndarray) -> tuple[np.ndarray | None, str]:
     if groups.max() + 1 < _FEWEST_GROUPS < len(groups) / 2:
         return None, f"at random, since there are only {groups.max() + 1} different rows"
     repeats = len(groups) - groups.max() - 1
-    return (
-        groups,
-        f"at random, with equal rows in one split ({repeats:,} are repeats)" if repeats else "at random",
-    )
+    how = f", with equal rows in one split ({repeats:,} are repeats)" if repeats else ""
+    return groups, f"at random{how}"
 
 
 def _targets(column: pd.Series, task: str | None) -> tuple[torch.Tensor, list[str]]:
@@ -149,9 +131,8 @@ def _targets(column: pd.Series, task: str | None) -> tuple[torch.Tensor, list[st
         return torch.tensor(column.to_numpy()), []
     if not is_numeric:  # a class goes by its commonest spelling
         names: dict[str, str] = {}
-        column = column.map(
-            {c: names.setdefault(spelling(c).rstrip("."), c) for c in column.value_counts().index}
-        )
+        commonest_first = column.value_counts().index
+        column = column.map({c: names.setdefault(spelling(c).rstrip("."), c) for c in commonest_first})
     if not 2 <= (distinct := column.nunique()) <= max(len(column) / 2, 2):
         raise UserError(
             f"The column {column.name!r} has {distinct:,} classes in {len(column):,} rows. Choose another."

@@ -10,14 +10,12 @@ import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from ..training.events import tensorboard_command
-from .verdict import Record
+from .verdict import Record, runs_of
 
 
 def write_means(results: Record, folder: Path) -> None:
     for arm in results["config"]["arms"]:
-        histories = [
-            run["history"] for run in results["runs"] if run["arm"] == arm and run["status"] == "finished"
-        ]
+        histories = [run["history"] for run in runs_of(results, arm)]
         curves: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
         for key in histories[0] if histories else ():
             tag, _, split = key.partition("/")

@@ -15,11 +15,8 @@ from .verdict import recommended
 
 def load_comparison(folder: Path, model: Any) -> Comparison:
     results, trained = read_results(folder / "results.json"), None
-    arms = [Arm.of(name, spec) for name, spec in results["config"]["arms"].items()]
-    arms = [
-        arm.tuned(results["tuned"][arm.name]["value"]) if arm.name in results["tuned"] else arm
-        for arm in arms
-    ]
+    arms, tuned = [Arm.of(*each) for each in results["config"]["arms"].items()], results["tuned"]
+    arms = [arm.tuned(tuned[arm.name]["value"]) if arm.name in tuned else arm for arm in arms]
     if winner.has_model(folder):
         stored = winner.read_description(folder)
         if model is not None or is_built_in(stored["model"]):

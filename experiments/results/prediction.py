@@ -66,17 +66,13 @@ def _check_kind(stored: Record, is_table: bool, source: str) -> None:
 def _check_destination(out: Path, source: Path, folder: Path, stored: Record) -> None:
     if out.is_dir():
         raise UserError(f"{out} is a folder. Give --out a file name.")
-    read = [
-        source,
-        Path(str(stored.get("data"))).expanduser(),
-        *(folder / name for name in (winner.WEIGHTS, winner.DESCRIPTION, "results.json")),
-    ]
-    is_trained_on = out.is_file() and hashlib.sha256(out.read_bytes()).hexdigest() == stored.get(
-        "data_digest"
-    )
-    if out.exists() and (
-        is_trained_on or is_image(out) or any(path.exists() and out.samefile(path) for path in read)
-    ):
+    if not out.exists():
+        return
+    read = [source, Path(str(stored.get("data"))).expanduser()]
+    read += [folder / name for name in (winner.WEIGHTS, winner.DESCRIPTION, "results.json")]
+    digest = hashlib.sha256(out.read_bytes()).hexdigest() if out.is_file() else ""
+    is_read = any(path.exists() and out.samefile(path) for path in read)
+    if is_read or is_image(out) or digest == stored.get("data_digest"):
         raise UserError(
             f"{out} is an input or the training data, which predict never overwrites. Choose another --out."
         )
@@ -115,14 +111,11 @@ def for_frame(model: nn.Module, stored: Record, frame: pd.DataFrame) -> tuple[pd
     """Text is read as a file's would be, and a number stays that number."""
     _check_kind(stored, True, "a DataFrame")
     if not isinstance(frame, pd.DataFrame) or frame.empty or frame.columns.has_duplicates:
-        raise UserError(
-            "predict needs a DataFrame with at least one row, and a name of its own for each column."
-        )
+        raise UserError("predict needs a DataFrame with at least one row, and no two columns of one name.")
     names = {folded(column["name"]): column["name"] for column in stored["columns"]}
     given = frame.reset_index(drop=True).rename(columns=str)
-    given = given.rename(
-        columns=lambda own: own if names.get(folded(own), own) in given else names[folded(own)]
-    )
+    respelt = {own: names.get(folded(own), own) for own in given.columns}
+    given = given.rename(columns={own: name for own, name in respelt.items() if name not in given})
     given = given.loc[:, given.columns.isin(names.values())].astype(object)
     is_number = given.map(type).isin([int, float, np.int64, np.float64, np.float32])
     cells = given.where(given.notna(), "").map(str).map(str.strip).astype(object)
@@ -171,10 +164,9 @@ def _for_images(model: nn.Module, stored: Record, root: Path) -> tuple[pd.DataFr
     )
     answers = _answers(model, stored, batches)
     answers.insert(0, "file", [path.relative_to(root).as_posix() for path in images])
-    others = [path for path in files if not is_image(path)]
-    return answers, [
-        f"Left out {len(others)} files that are not images, such as {others[0]}."
-    ] if others else []
+    if others := [path for path in files if not is_image(path)]:
+        return answers, [f"Left out {len(others)} files that are not images, such as {others[0]}."]
+    return answers, []
 
 
 def _scale(stored: Record, part: str) -> Scale:
@@ -187,9 +179,7 @@ def _answers(model: nn.Module, stored: Record, batches: Iterable[Tensor]) -> pd.
     try:
         outputs = torch.cat([model(batch).reshape(len(batch), -1) for batch in batches]).double()
     except (RuntimeError, AttributeError, NotImplementedError) as error:
-        raise UserError(
-            f"predict needs a model whose forward gives one tensor for a batch: {error}"
-        ) from None
+        raise UserError(f"predict needs a model whose forward gives one tensor: {error}") from None
     if not outputs.isfinite().all():
         raise UserError("Some values are too far from the training data for the model to give an answer.")
     if not classes:

@@ -8,30 +8,18 @@ from pathlib import Path
 from ..training.arms import Arm
 from ..training.measures import MEASURES, names_for
 from ..training.models import is_built_in
+from . import verdict
 from .board import how_to_open
 from .snippet import code_of
-from .verdict import (
-    Candidate,
-    Entry,
-    Record,
-    Score,
-    is_off,
-    is_useful,
-    ranked_yardsticks,
-    ranking,
-    recommended,
-    verdict,
-)
+from .verdict import Candidate, Entry, Record, Score, is_off, ranked_yardsticks, ranking, runs_of
 from .winner import WEIGHTS, has_model, read_description
 
 
 def describe(results: Record) -> str:
     config, sizes = results["config"], results["examples"]
     noise = f", {100 * config['label_noise']:g}% of training labels flipped" if config["label_noise"] else ""
-    return (
-        f"{config['model']} on {config['data']}: {sizes['train']:,} train, {sizes['val']:,} validation, "
-        f"{sizes['test']:,} test{noise}"
-    )
+    splits = f"{sizes['train']:,} train, {sizes['val']:,} validation, {sizes['test']:,} test"
+    return f"{config['model']} on {config['data']}: {splits}{noise}"
 
 
 def _spread(records: list[Record], key: str, *, percent: bool = False) -> str:
@@ -39,21 +27,16 @@ def _spread(records: list[Record], key: str, *, percent: bool = False) -> str:
     if not values:
         return "–"
     mean = statistics.fmean(values)
-    # Three digits or more, in whatever units the target has.
-    decimals = (
-        1 if percent else 3 if key.endswith("_r2") or not mean else 2 - math.floor(math.log10(abs(mean)))
-    )
-    style = f",.{max(decimals, 3 if abs(mean) < 100 and not percent else 0)}f"
+    decimals = 1 if percent else 3
+    if mean and not (percent or key.endswith("_r2")):  # three digits or more, in any units
+        decimals = max(2 - math.floor(math.log10(abs(mean))), 3 if abs(mean) < 100 else 0)
+    style = f",.{decimals}f"
     return f"{mean:{style}}" + (f" ± {statistics.stdev(values):{style}}" if len(values) > 1 else "")
 
 
 def _columns(rows: list[list[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows]
-
-
-def _runs(results: Record, arm: str, status: str = "finished") -> list[Record]:
-    return [run for run in results["runs"] if run["arm"] == arm and run["status"] == status]
 
 
 def _tables(results: Record, arms: list[Arm]) -> list[str]:
@@ -69,35 +52,21 @@ def _tables(results: Record, arms: list[Arm]) -> list[str]:
         return [_spread(records, key, percent=percent) for _, key, percent in extras]
 
     for arm in arms:
-        runs = _runs(results, arm.name)
+        runs = runs_of(results, arm.name)
         stops = [run["best"] for run in runs]
         losses = [_spread(runs, "train_loss"), _spread(runs, "test_loss")] if runs else ["diverged"] * 2
-        strength = (
-            ("off" if is_off(results, arm) else f"auto, {statistics.median(r['strength'] for r in runs):.2g}")
-            if arm.is_auto and runs
-            else ""
-        )
-        last.append(
-            [
-                arm.name,
-                strength or f"{arm.strength:g}",
-                *losses,
-                *cells(runs),
-                _spread(runs, "sparsity", percent=True),
-            ]
-        )
+        strength = f"{arm.strength:g}"
+        if arm.is_auto and runs:
+            found = statistics.median(run["strength"] for run in runs)
+            strength = "off" if is_off(results, arm) else f"auto, {found:.2g}"
+        last.append([arm.name, strength, *losses, *cells(runs), _spread(runs, "sparsity", percent=True)])
         epoch = f"{statistics.fmean(stop['epoch'] for stop in stops):.0f}" if stops else "–"
-        best.append(
-            [arm.name, epoch, _spread(stops, f"val_{score.kind}"), _spread(stops, "test_loss"), *cells(stops)]
-        )
+        scores = _spread(stops, f"val_{score.kind}"), _spread(stops, "test_loss")
+        best.append([arm.name, epoch, *scores, *cells(stops)])
     seeds = len(results["config"]["seeds"])
     spread = f"mean ± sd over {seeds} seeds" if seeds > 1 else "one seed"
-    return [
-        f"\nAt the last epoch, or as keep_best left it ({spread})",
-        *_columns(last),
-        "\nAt the best validation epoch (early stopping)",
-        *_columns(best),
-    ]
+    first = [f"\nAt the last epoch, or as keep_best left it ({spread})", *_columns(last)]
+    return [*first, "\nAt the best validation epoch (early stopping)", *_columns(best)]
 
 
 def _ranking_table(entries: list[Entry], score: Score, task: str | None) -> list[str]:
@@ -106,14 +75,10 @@ def _ranking_table(entries: list[Entry], score: Score, task: str | None) -> list
     rows = [["arm or (yardstick)", *(heading for _, heading in columns)]]
     for entry in sorted(entries, key=lambda entry: score.sign * entry.mean):
         label = entry.label if isinstance(entry, Candidate) else f"({entry.label})"
-        rows.append(
-            [label, *(_spread(entry.records, key, percent="%" in heading[-1]) for key, heading in columns)]
-        )
-    return (
-        ["\nRanked on validation data. The other columns are on test data.", *_columns(rows)]
-        if entries
-        else []
-    )
+        cells = [_spread(entry.records, key, percent=heading.endswith("%")) for key, heading in columns]
+        rows.append([label, *cells])
+    title = "\nRanked on validation data. The other columns are on test data."
+    return [title, *_columns(rows)] if entries else []
 
 
 def _kept_model(folder: Path) -> list[str]:
@@ -136,23 +101,20 @@ def text(results: Record, folder: Path, arms: list[Arm]) -> str:
     score = Score.of(config)
     lines = [*_tables(results, arms), *_ranking_table([*ranked, *yardsticks], score, config["task"]), ""]
     for arm in arms:
-        if not arm.spec and (
-            verdicts := [run["verdict"] for run in _runs(results, arm.name) if "verdict" in run]
-        ):
+        verdicts = [run["verdict"] for run in runs_of(results, arm.name) if "verdict" in run]
+        if verdicts and not arm.spec:
             lines.append(f"{arm.name}, on its first seed: {verdicts[0]}")
-        if seeds := [run["seed"] for run in _runs(results, arm.name, "diverged")]:
+        if seeds := [run["seed"] for run in runs_of(results, arm.name, "diverged")]:
             lines.append(f"{arm.name} diverged on seeds {seeds}, which the tables leave out.")
         if is_off(results, arm):
             lines.append(f"{arm.name}: its penalty stayed off, since Auto saw no overfitting in time.")
         if tuned := results["tuned"].get(arm.name):
             edge = ", still at the edge of the search" if tuned["at_edge"] else ""
             lines.append(f"{arm.name}: tuned {tuned['knob']} {tuned['value']:g}{edge}")
-    has_a_winner, best = is_useful(results, ranked), recommended(results, arms)
-    lines += [*verdict(ranked, score, yardsticks), *(_kept_model(folder) if has_a_winner else ())]
+    has_a_winner, best = verdict.is_useful(results, ranked), verdict.recommended(results, arms)
+    lines += [*verdict.verdict(ranked, score, yardsticks), *(_kept_model(folder) if has_a_winner else ())]
     plain = [arm.name for arm in arms if not arm.spec][:1]
-    penalised = [
-        each for each in ranked if each.arm.spec and (each.arm.keeps_best or not is_off(results, each.arm))
-    ]
+    penalised = [c for c in ranked if c.arm.spec and (c.arm.keeps_best or not is_off(results, c.arm))]
     lines += how_to_open(folder, [*plain, *(each.arm.name for each in penalised[:1])] or [arms[0].name])
     for candidate in penalised if has_a_winner else ():
         if candidate is ranked[0]:

@@ -19,25 +19,14 @@ def code_of(arm: Arm) -> list[str]:
         lines.append(f"# Put torch.nn.Dropout({dropout}) after each ReLU.")
     if isinstance(arm, Penalised):
         lines += _penalised(arm)
-    elif arm.chooses:
-        lines += _the_line(arm.keeps_best)
-    elif arm.keeps_best:
-        lines += [
-            "import torchreg",
-            "handle = torchreg.keep_best(model, optimizer, val_loader, loss)",
-            "# After training, call handle.load_best()",
-            "# In Lightning, use the callback torchreg.lightning.KeepBest()",
-        ]
+    elif arm.chooses or arm.keeps_best:
+        function, callback = ("regularize", "Regularize") if arm.chooses else ("keep_best", "KeepBest")
+        option = "keep_best=True" if arm.chooses and arm.keeps_best else ""
+        arguments = ", ".join(filter(None, ["model, optimizer, val_loader, loss", option]))
+        lines += ["import torchreg", f"handle = torchreg.{function}({arguments})"]
+        lines += ["# After training, call handle.load_best()"] if arm.keeps_best else []
+        lines.append(f"# In Lightning, use the callback torchreg.lightning.{callback}({option})")
     return lines
-
-
-def _the_line(keeps_best: bool) -> list[str]:
-    call = "handle = torchreg.regularize(model, optimizer, val_loader, loss"
-    callback = "# In Lightning, use the callback torchreg.lightning.Regularize("
-    if not keeps_best:
-        return ["import torchreg", f"{call})", f"{callback})"]
-    after = "# After training, call handle.load_best()"
-    return ["import torchreg", f"{call}, keep_best=True)", after, f"{callback}keep_best=True)"]
 
 
 def _penalised(arm: Penalised) -> list[str]:

@@ -71,9 +71,8 @@ def run_folder(folder: Path, arm: str, seed: int) -> Path:
 
 def default_folder(config: dict[str, Any], examples: dict[str, Any]) -> Path:
     plain = json.loads(json.dumps([config, examples]))
-    return Path(
-        "runs", f"compare-{hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:8]}"
-    )
+    digest = hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
+    return Path("runs", f"compare-{digest[:8]}")
 
 
 def earlier_settings(folder: Path, given: set[str]) -> dict[str, Any]:
@@ -81,10 +80,8 @@ def earlier_settings(folder: Path, given: set[str]) -> dict[str, Any]:
     with suppress(UserError, KeyError):
         if (results := read_results(folder / "results.json"))["format"] < FORMAT:
             config = {"auto": False} | results["config"]
-            return {
-                key: config[key]
-                for key in {"arms", "auto", "epochs", "batch_size", "label_noise", "lr"} - given
-            }
+            changed = {"arms", "auto", "epochs", "batch_size", "label_noise", "lr"}
+            return {key: config[key] for key in changed - given}
     return {}
 
 
@@ -110,38 +107,24 @@ class Store:
             identity = {"format": FORMAT, "config": self.config, "examples": self.examples}
             return identity | {"runs": [], "trials": [], "tuned": {}}
         results = read_results(self._file)
-        saved, given = (
-            results["config"] | {"examples": results["examples"]},
-            self.config | {"examples": self.examples},
-        )
+        saved = results["config"] | {"examples": results["examples"]}
+        given = self.config | {"examples": self.examples}
         if results["format"] < FORMAT or not self.writes:
             # It was split by another rule, and had settings that did not apply.
-            saved["examples"], given["examples"] = (
-                each.get("fingerprint") for each in (saved["examples"], self.examples)
-            )
+            for each in (saved, given):
+                each["examples"] = each["examples"].get("fingerprint")
             saved |= {key: None for key, value in given.items() if value is None}
         if differences := [key for key in given | saved if saved.get(key) != given.get(key)]:
-            way_on = (
-                "The data or your code has changed, or cannot be known to be the same. Choose"
-                if differences == ["examples"]
-                else "Repeat its command to continue it, or choose"
-            )
-            raise UserError(
-                f"{self.folder} holds a comparison with other settings ({', '.join(differences)}). "
-                f"{way_on} another --out."
-            )
+            way_on = "Repeat its command to continue it, or choose"
+            if differences == ["examples"]:
+                way_on = "The data or your code has changed, or cannot be known to be the same. Choose"
+            problem = f"{self.folder} holds a comparison with other settings ({', '.join(differences)})."
+            raise UserError(f"{problem} {way_on} another --out.")
         return results
 
     @property
     def is_earlier(self) -> bool:
         return self.results["format"] < FORMAT
-
-    def check_that_it_can_go_on(self) -> None:
-        if self.is_earlier:
-            raise UserError(
-                f"{self.folder} is unfinished, and an earlier release split and ranked otherwise. Its runs "
-                "stay in results.json. Choose another --out."
-            )
 
     @contextmanager
     def opened(self) -> Iterator[None]:

@@ -34,6 +34,10 @@ class Score(NamedTuple):
         return [record[f"val_{self.kind}"] for record in records]
 
 
+def runs_of(results: Record, arm: str, status: str = "finished") -> list[Record]:
+    return [run for run in results["runs"] if run["arm"] == arm and run["status"] == status]
+
+
 @dataclass(frozen=True)
 class Entry:
     """A row of the ranking: its record and its validation score for each seed."""
@@ -49,6 +53,10 @@ class Entry:
     @property
     def spread(self) -> float:
         return stdev(self.values) if len(self.values) > 1 else 0.0
+
+    def against(self, other: "Entry") -> tuple[float, float]:
+        """How far apart their means are, and the spread to judge that by."""
+        return abs(self.mean - other.mean), max(self.spread, other.spread)
 
 
 @dataclass(frozen=True)
@@ -100,10 +108,8 @@ def ranking(results: Record, arms: list[Arm]) -> list[Candidate]:
     """Best first, by validation data alone. An arm that diverged on any seed, or stayed off, is out."""
     score, candidates = Score.of(results["config"]), []
     for arm in arms:
-        runs = [run for run in results["runs"] if run["arm"] == arm.name and run["status"] == "finished"]
-        if len(runs) == len(results["config"]["seeds"]) and not (
-            is_off(results, arm) and not _has_more(arm, arms)
-        ):
+        runs, is_a_copy = runs_of(results, arm.name), is_off(results, arm) and not _has_more(arm, arms)
+        if len(runs) == len(results["config"]["seeds"]) and not is_a_copy:
             label = arm.name if arm.has_a_goal or arm.keeps_best else f"{arm.name}, stopped early"
             records = runs if arm.has_a_goal else [run["best"] for run in runs]
             label += "" if all(each.get("has_acted", True) for each in records) else ", before its penalty"
@@ -122,43 +128,35 @@ def ranked_yardsticks(results: Record) -> list[Entry]:
 def verdict(ranked: list[Candidate], score: Score, yardsticks: Sequence[Entry] = ()) -> list[str]:
     if not ranked:
         return ["No arm finished on every seed, so there is none to recommend."]
-    best = ranked[0]
+    best, lines = ranked[0], _against_yardsticks(ranked[0], yardsticks, score)
     if not _beats_the_constant(ranked, score, yardsticks):
-        return [*_against_yardsticks(best, yardsticks, score), "No network is recommended."]
+        return [*lines, "No network is recommended."]
     if tied := _tied_with(ranked):
-        return [
-            *_against_yardsticks(best, yardsticks, score),
-            f"No arm is recommended. {best.arm.name} leads {tied.arm.name} by "
-            f"{abs(best.mean - tied.mean):.2g}, which is within the seeds' spread of "
-            f"{max(best.spread, tied.spread):.2g}.",
-        ]
-    lines = [
-        *_against_yardsticks(best, yardsticks, score),
-        f"Recommended: {best.label}, with the best {score.label} of the arms, {best.mean:.3g}.",
-    ]
+        lead, spread = best.against(tied)
+        leads = f"{best.arm.name} leads {tied.arm.name} by {lead:.2g}"
+        return [*lines, f"No arm is recommended. {leads}, which is within the seeds' spread of {spread:.2g}."]
+    lines.append(f"Recommended: {best.label}, with the best {score.label} of the arms, {best.mean:.3g}.")
     if len(best.values) == 1:
         return [*lines, "But one seed shows no spread, so the order may be chance. Run more with --seeds."]
     rival = next((candidate for candidate in ranked if candidate.is_baseline), None)
     if rival is None or all(candidate.is_baseline for candidate in ranked):
         return lines
     name = "weight decay" if rival.arm.spec else "early stopping"
-    lead, spread = abs(best.mean - rival.mean), max(best.spread, rival.spread)
+    lead, spread = best.against(rival)
     if best is rival or lead <= spread:
         return [*lines, f"No arm beats {name} by more than the seeds' spread."]
     return [*lines, f"It beats {name} by {lead:.2g}, more than the seeds' spread of {spread:.2g}."]
 
 
 def _against_yardsticks(best: Candidate, yardsticks: Sequence[Entry], score: Score) -> list[str]:
-    def lead(yardstick: Entry) -> float:
-        return score.sign * (best.mean - yardstick.mean)
-
     lines = []
-    if yardsticks and lead(first := yardsticks[0]) >= 0:
-        doubt = ", which is within the seeds' spread" if lead(first) < max(best.spread, first.spread) else ""
+    if yardsticks and score.sign * (best.mean - (first := yardsticks[0]).mean) >= 0:
+        lead, spread = best.against(first)
+        doubt = ", which is within the seeds' spread" if lead < spread else ""
         lines.append(
             f"{_WINS[first.label]} every arm: {score.label} {first.mean:.3g} against {best.mean:.3g}{doubt}."
         )
     for constant in (each for each in yardsticks if each.label == "constant"):
-        if -lead(constant) <= max(best.spread, constant.spread):
+        if score.sign * (constant.mean - best.mean) <= max(best.spread, constant.spread):
             lines.append("No arm is clearly better than a constant, so the networks may have learnt nothing.")
     return lines

@@ -24,9 +24,8 @@ Weights = dict[str, Any]
 def snapshot(model: nn.Module) -> Weights:
     state = model.state_dict()
     for name, value in state.items():
-        state[name] = (
-            value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-        )
+        is_tensor = isinstance(value, Tensor)
+        state[name] = value.detach().to("cpu", copy=True) if is_tensor else copy.deepcopy(value)
     return state
 
 
@@ -49,17 +48,15 @@ def crown(folder: Path, problem: BaseProblem, ranked: list[Candidate]) -> None:
 
 def _description(problem: BaseProblem, winner: Candidate) -> Record:
     settings, reported = problem.settings, winner.records[0]
-    description = {
+    return {
         "format": FORMAT,
         "arm": winner.arm.name,
         "seed": settings.seeds[0],
         "epoch": reported.get("epoch") or reported["epochs"],
         "scores": {key: value for key, value in reported.items() if key.startswith(("val_", "test_"))},
-        "data": settings.data,
-        "model": settings.model,
-        "model_args": settings.model_args,
+        **{key: getattr(settings, key) for key in ("data", "model", "model_args")},
+        **problem.for_prediction(settings.seeds[0]),
     }
-    return description | problem.for_prediction(settings.seeds[0])
 
 
 def has_model(folder: Path) -> bool:
@@ -88,16 +85,7 @@ def with_weights(model: nn.Module, folder: Path) -> nn.Module:
     """In eval mode, on the CPU."""
     try:
         model.cpu().load_state_dict(torch.load(folder / WEIGHTS, weights_only=True))
-    except (
-        pickle.UnpicklingError,
-        EOFError,
-        OSError,
-        ValueError,
-        IndexError,
-        RuntimeError,
-        TypeError,
-        KeyError,
-    ) as error:
+    except (pickle.PickleError, EOFError, OSError, ValueError, LookupError, RuntimeError, TypeError) as error:
         reason = " ".join(str(error).splitlines()[:2])
         raise UserError(f"{folder / WEIGHTS} is damaged, or holds another model: {reason}") from None
     return model.eval()

@@ -16,7 +16,7 @@ import torchreg
 from torchreg.lightning import Regularize
 
 from ..data.examples import Batch
-from ..results.plots import panels
+from ..results.plots import band, panels
 from .attack import certified_accuracy, survives
 from .lab import Lab, Recipe
 
@@ -38,9 +38,8 @@ def digits(seed: int) -> tuple[Batch, Batch]:
 
 
 def dense(widths: tuple[int, ...], activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequential:
-    return nn.Sequential(
-        *[part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())][:-1]
-    )
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*layers[:-1])
 
 
 class _MaxMin(nn.Module):
@@ -67,19 +66,10 @@ def _one_run(lab: Lab, arm: str, seed: int) -> dict[str, Any]:
     torch.manual_seed(seed)
     batches = ((x[rows], y[rows]) for rows in torch.randint(len(x), (_STEPS, _BATCH)))
     model = _orthogonal() if arm == "orthogonal MaxMin" else dense(_WIDTHS)
-    losses: dict[str, Callable[..., Tensor]] = {
-        "CertifiedLoss": torchreg.CertifiedLoss(RADIUS),
-        "orthogonal MaxMin": _by_hand,
-    }
+    own: Any = {"CertifiedLoss": torchreg.CertifiedLoss(RADIUS), "orthogonal MaxMin": _by_hand}.get(arm)
     adam = partial(torch.optim.Adam, lr=1e-2, fused=True)
-    recipe = Recipe(
-        batches,
-        losses.get(arm, F.cross_entropy),
-        adam,
-        _STEPS,
-        cosine_decay=True,
-        runs_the_model=arm in losses,
-    )
+    recipe = Recipe(batches, own or F.cross_entropy, adam, _STEPS, cosine_decay=True)
+    recipe.runs_the_model = own is not None
     penalty = Regularize(torchreg.Lipschitz(input_shape=x.shape[1:], target=_TARGET))
     lab.fit(f"{arm}/seed-{seed}", model, recipe, penalty if arm == "Lipschitz" else None)
     for layer in model.eval():
@@ -104,13 +94,10 @@ def _draw(runs: list[dict[str, Any]]) -> Figure:
         f"Digits, over {len(_SEEDS)} seeds. The true accuracy at a radius lies between the two lines."
     )
     for axis, arm in zip(axes, _ARMS, strict=True):
-        for key, label, colour in (
-            ("accuracy", "survives an attack", "grey"),
-            ("certified_accuracy", "certified", "C0"),
-        ):
-            shares = 100 * np.array([run[key] for run in runs if run["arm"] == arm])
-            axis.plot(_RADII, shares.mean(0), ".-", color=colour, label=label)
-            axis.fill_between(_RADII, shares.min(0), shares.max(0), color=colour, alpha=0.2, linewidth=0)
+        own = [run for run in runs if run["arm"] == arm]
+        band(axis, _RADII, 100 * np.array([run["accuracy"] for run in own]), "grey", "survives an attack")
+        shares = 100 * np.array([run["certified_accuracy"] for run in own])
+        band(axis, _RADII, shares, "C0", "certified")
         title = f"{arm}: {shares.mean(0)[_RADII.index(RADIUS)]:.0f}% at {RADIUS:g}"
         axis.set(title=title, xlabel="ℓ2 radius", ylim=(0, 100))
     axes[0].set_ylabel("test accuracy %")

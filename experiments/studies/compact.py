@@ -1,11 +1,11 @@
 """Four ways to a CNN of a given cost, all with the same number of training steps."""
 
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import pandas as pd
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ import torchreg
 from ..data.builtin import from_torchvision
 from ..data.examples import Batch
 from ..results.plots import panels
-from ..training.events import logger_in
+from ..training.events import Logger
 from .lab import Lab
 from .residual_cnn import SHAPE, channels_last, latencies, macs, network, share_for, zero_smallest_filters
 
@@ -90,22 +90,15 @@ class Trial:
 
 def draw(runs: list[dict[str, Any]]) -> Figure:
     figure, axes = panels(2, 2, (4.6, 3.6), sharey=True)
-    figure.suptitle(
-        "A residual CNN on Fashion-MNIST: each dot is a seed, and lines join the means", fontsize=11
-    )
+    figure.suptitle("A residual CNN on Fashion-MNIST: each dot is a seed, and lines join the means")
     labels = {"macs": "million MACs per image", "latency_ms": "ms for 256 images on one CPU thread"}
     for axis, (key, label) in zip(axes, labels.items(), strict=True):
-        unit = 1e6 if key == "macs" else 1
         for colour, method in zip(("k", "C0", "C1", "C2"), METHODS, strict=True):
-            own = [run for run in runs if run["method"] == method]
-            axis.scatter(
-                [r[key] / unit for r in own], [100 * r["accuracy"] for r in own], 14, colour, label=method
-            )
-            sizes = [[r for r in own if r["fraction"] == f] for f in sorted({r["fraction"] for r in own})]
-            means = [
-                [statistics.fmean(r[name] for r in size) for size in sizes] for name in (key, "accuracy")
-            ]
-            axis.plot([x / unit for x in means[0]], [100 * y for y in means[1]], color=colour)
+            own = pd.DataFrame([run for run in runs if run["method"] == method])
+            own = own.assign(macs=own["macs"] / 1e6, accuracy=100 * own["accuracy"])
+            axis.scatter(own[key], own["accuracy"], 14, colour, label=method)
+            means = own.groupby("fraction").mean(numeric_only=True)
+            axis.plot(means[key], means["accuracy"], color=colour)
         axis.set(xlabel=label, xlim=(0, None))
     axes[0].set_ylabel("test accuracy %")
     axes[0].legend(loc="lower right")
@@ -124,7 +117,7 @@ def run(
     timed = zip(trained.values(), latencies(list(trained)), strict=True)
     runs = [row | {"latency_ms": ms} for row, ms in timed]
     for row in runs:
-        logger = logger_in(lab.folder / f"{row['method']}-{row['fraction']}" / f"seed-{row['seed']}")
+        logger = Logger(lab.folder / f"{row['method']}-{row['fraction']}" / f"seed-{row['seed']}")
         logger.log_metrics({key: row[key] for key in ("accuracy", "macs", "latency_ms")}, steps)
         logger.finalize("success")
     return draw(runs), {"runs": runs}

@@ -16,7 +16,7 @@ from .. import config
 from ..data import load_source
 from ..data.examples import Batch
 from ..data.splits import Problem
-from ..training.events import QUIET, fit, logger_in, with_cosine_decay
+from ..training.events import QUIET, Logger, fit, with_cosine_decay
 
 History = dict[str, list[float]]
 
@@ -41,11 +41,8 @@ class _Subject(LightningModule):
         self.model, self.recipe = model, recipe
         self.history: History = {}
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.model(inputs)
-
     def training_step(self, batch: Batch, index: int) -> Tensor:
-        given = (self.model, *batch) if self.recipe.runs_the_model else (self(batch[0]), batch[1])
+        given = (self.model, *batch) if self.recipe.runs_the_model else (self.model(batch[0]), batch[1])
         loss = self.recipe.loss(*given)
         if (self.global_step + 1) % self.trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
             self.log("loss/batch", loss)
@@ -75,7 +72,7 @@ class Lab:
         if isinstance(callback, Regularize | Constrain):
             callback.verbose = False
         trainer = Trainer(
-            logger=logger_in(self.folder / label),
+            logger=Logger(self.folder / label),
             callbacks=callback,
             max_steps=recipe.steps,
             log_every_n_steps=max(1, recipe.steps // _LOGGED_STEPS),

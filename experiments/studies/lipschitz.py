@@ -12,7 +12,7 @@ from torch import nn
 import torchreg
 
 from ..data.splits import Problem, Splits
-from ..results.plots import panels
+from ..results.plots import band, panels
 from ..training.arms import Arm
 from ..training.models import build_model
 from .attack import certified_accuracy, survives
@@ -65,13 +65,10 @@ def _draw(runs: list[dict[str, Any]]) -> Figure:
             values = np.mean([run["history"][f"lipschitz/{side}"] for run in own], axis=0)
             bounds.plot(own[0]["history"]["step"], values, style, color=colour)
         for axis, key in ((attacked, "accuracy"), (certified, "certified_accuracy")):
-            shares = 100 * np.array([run[key] for run in own])
-            axis.plot(_RADII, shares.mean(0), ".-", color=colour, label=arm)
-            axis.fill_between(_RADII, shares.min(0), shares.max(0), color=colour, alpha=0.2, linewidth=0)
+            band(axis, _RADII, 100 * np.array([run[key] for run in own]), colour, arm)
             axis.set(xlabel="ℓ2 norm of the change to an image", ylabel="test accuracy %", ylim=(0, 100))
-    bounds.set(
-        title="upper (solid) and lower bound", xlabel="step", ylabel="Lipschitz constant", yscale="log"
-    )
+    bounds.set(xlabel="step", ylabel="Lipschitz constant", yscale="log")
+    bounds.set_title("upper (solid) and lower bound")
     attacked.set_title("under the worst change found")
     certified.set_title("guaranteed by certified_radius")
     certified.legend(frameon=False)

@@ -30,14 +30,9 @@ def run(lab: Lab) -> tuple[Figure, dict[str, Any]]:
     side = torch.linspace(_MARGIN, 1, 6, dtype=torch.float64)
     x = torch.cat([-side.flip(0), side])[:, None]
     y = (x > 0).double()
-    recipe = Recipe(
-        (x, y),
-        F.binary_cross_entropy_with_logits,
-        partial(torch.optim.SGD, lr=4.0, momentum=0.5),
-        _STEPS,
-        _parameters,
-        {*_SHOWN, *np.geomspace(1, _STEPS, 60).round().astype(int).tolist()},
-    )
+    sgd = partial(torch.optim.SGD, lr=4.0, momentum=0.5)
+    measured = {*_SHOWN, *np.geomspace(1, _STEPS, 60).round().astype(int).tolist()}
+    recipe = Recipe((x, y), F.binary_cross_entropy_with_logits, sgd, _STEPS, _parameters, measured)
     runs = []
     for arm, strength in {"none": 0.0, "l2": _STRENGTH}.items():
         history = lab.fit(arm, linear_model(1, bias=True), recipe, Regularize(torchreg.L2(strength)))

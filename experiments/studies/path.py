@@ -39,9 +39,8 @@ def _solve(
     steps = _STEPS_PER_POINT * len(strengths)
     sgd = partial(torch.optim.SGD, lr=0.3, momentum=0.87)
     recipe = Recipe((x, y[:, None]), F.mse_loss, sgd, steps, _coefficients, range(0, steps, _STEPS_PER_POINT))
-    callback = Regularize(
-        penalty, mode="proximal", schedule=lambda step: strengths[min(step, steps - 1) // _STEPS_PER_POINT]
-    )
+    by_step = np.repeat(strengths, _STEPS_PER_POINT).tolist()
+    callback = Regularize(penalty, mode="proximal", schedule=lambda step: by_step[min(step, steps - 1)])
     history = lab.fit(label, linear_model(x.shape[1], bias=False), recipe, callback)
     return np.transpose([values for key, values in history.items() if key != "step"]).tolist()
 

@@ -55,9 +55,8 @@ def run(lab: Lab) -> tuple[Figure, dict[str, Any]]:
     def fitted(degree: int, strength: float) -> dict[str, Any]:
         model = _Polynomial(degree)
         recipe = Recipe(samples["train"], F.mse_loss, _LBFGS, 6, errors, range(6))
-        history = lab.fit(
-            f"degree-{degree}/l2-{strength:g}", model, recipe, Regularize(torchreg.L2(strength))
-        )
+        label = f"degree-{degree}/l2-{strength:g}"
+        history = lab.fit(label, model, recipe, Regularize(torchreg.L2(strength)))
         return {
             "degree": degree,
             "strength": strength,

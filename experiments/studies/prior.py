@@ -31,10 +31,8 @@ _EDGES = torch.linspace(-1.5, 1.5, 76)
 
 def _network(lab: Lab, name: str, penalty: torchreg.Penalty) -> dict[str, Any]:
     problem = noisy_digits()
-    model = build_model(problem, 0)
-    recipe = Recipe(
-        Splits(problem, 0), F.cross_entropy, partial(torch.optim.Adam, lr=problem.settings.lr), 500
-    )
+    model, adam = build_model(problem, 0), partial(torch.optim.Adam, lr=problem.settings.lr)
+    recipe = Recipe(Splits(problem, 0), F.cross_entropy, adam, 500)
     warm_up = torchreg.schedules.Linear(0, 1, steps=100)
     lab.fit(f"{name}/network", model, recipe, Regularize(penalty, mode="proximal", schedule=warm_up))
     weights = torch.cat([weight.tensor.detach().flatten() for weight in penalty.select(model)])
@@ -75,9 +73,8 @@ def _draw(runs: list[dict[str, Any]]) -> Figure:
     figure, axes = panels(6, 3, (3.8, 2.9), sharey="col")
     figure.suptitle("A Gaussian prior is L2, and a Laplace prior is L1")
     grid = torch.linspace(-4, 4, 401)
-    for (density, histogram, views), fit, colour in zip(
-        (axes[:3], axes[3:]), runs, ("C0", "C1"), strict=True
-    ):
+    rows = axes[:3], axes[3:]
+    for (density, histogram, views), fit, colour in zip(rows, runs, ("C0", "C1"), strict=True):
         kind, network, linear = _PRIORS[fit["arm"]][0], fit["network"], fit["linear"]
         density.plot(grid, kind(0.0, 1.0).log_prob(grid).exp(), color=colour)
         density.set(title=f"{kind.__name__} prior", xlabel="weight / width", ylabel="density")

@@ -26,9 +26,8 @@ class Block(nn.Module):
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
-    )
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
 
 
 def network(share: float = 1.0) -> nn.Sequential:
@@ -44,9 +43,7 @@ def zero_smallest_filters(model: Any, share: float) -> None:
     tied = [[block.first] for block in blocks] + [[stem, blocks[0].second]]
     tied += [[block.second, block.shortcut] for block in blocks[1:]]
     for layers in tied:
-        scores = torch.stack(
-            [convolution.weight.detach().abs().mean((1, 2, 3)) for convolution, _ in layers]
-        ).sum(0)
+        scores = torch.stack([layer[0].weight.detach().abs().mean((1, 2, 3)) for layer in layers]).sum(0)
         smallest = scores.argsort(descending=True)[max(1, round(share * len(scores))) :]
         for _, norm in layers:
             norm.weight.data[smallest] = norm.bias.data[smallest] = 0

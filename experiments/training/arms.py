@@ -11,55 +11,30 @@ from torch import nn
 
 import torchreg
 from torchreg.lightning import Constrain, KeepBest, Regularize
-from torchreg.schedules import Auto, Controller
+from torchreg.schedules import Auto, Budget, Controller, TargetSparsity
 
 from ..config import unknown_key
 from ..errors import UserError
 from ..results.store import OUTPUTS
-from .specs import (
-    Spec,
-    classes_in,
-    expanded,
-    loaded,
-    namespaces,
-    parser_for,
-    prefixed,
-    required,
-    resolved,
-)
+from .specs import Spec, classes_in, expanded, loaded, parser_for, prefixed, required, resolved
 
 _KEYS = {
     Regularize: ("penalty", "mode", "schedule", "precondition", "compile", "cautious"),
     Constrain: ("penalty", "bound", "per", "equal"),
 }
 # Left out where they have their default, so that older folders still match.
-_ADDED_AFTER_FORMAT_1 = {"equal": False, "stacked": None, "every": 1, "importance": None, "hold": False}
-_ADDED_AFTER_FORMAT_1 |= {
-    "steps": None,
-    "groups": None,
-    "example_inputs": None,
-    "multiple": 1,
-    "cautious": False,
-}
+_ADDED_AFTER_FORMAT_1: Spec = dict.fromkeys(["stacked", "importance", "steps", "groups", "example_inputs"])
+_ADDED_AFTER_FORMAT_1 |= {"equal": False, "hold": False, "cautious": False, "every": 1, "multiple": 1}
+_NAME = re.compile(r"\w[\w.+=-]{0,63}")
 _RESERVED = ("tuning", "results.json", *OUTPUTS)
 _RIVALS = {"label_smoothing": 0.1, "dropout": 0.2, "keep_best": None}  # with where --tune begins
 # The middle of the first five strengths that --tune tries, two decades in all.
 _TYPICAL: dict[type, float] = {
-    torchreg.L1: 1e-3,
-    torchreg.L2: 3.2e-3,
-    torchreg.ElasticNet: 1e-3,
+    **dict.fromkeys([torchreg.L1, torchreg.ElasticNet, torchreg.GroupLasso, torchreg.MCP], 1e-3),
+    **dict.fromkeys([torchreg.L2, torchreg.L2SP], 3.2e-3),
+    **dict.fromkeys([torchreg.Nuclear, torchreg.Orthogonal], 1e-2),
     torchreg.SpectralNorm: 3.2e-2,
-    torchreg.GroupLasso: 1e-3,
-    torchreg.MCP: 1e-3,
-    torchreg.Nuclear: 1e-2,
-    torchreg.Orthogonal: 1e-2,
-    torchreg.L2SP: 3.2e-3,
 }
-_FIND_THEIR_OWN_STRENGTH = (
-    torchreg.schedules.Auto,
-    torchreg.schedules.Budget,
-    torchreg.schedules.TargetSparsity,
-)
 
 
 def _rival(arm: str, key: str, value: Any) -> bool | float:
@@ -78,7 +53,7 @@ class Arm:
 
     name: str
     spec: Spec  # plain data with every default spelled out; empty for plain training
-    has_penalty = reads_the_graph = chooses = is_auto = is_weight_decay = has_a_goal = False
+    reads_the_graph = chooses = is_auto = is_weight_decay = has_a_goal = False
     strength = 0.0
 
     @staticmethod
@@ -88,11 +63,7 @@ class Arm:
 
     @staticmethod
     def parse(name: str, written: Any, input_shape: tuple[int, ...]) -> "Arm":
-        if (
-            not isinstance(name, str)
-            or not re.fullmatch(r"\w[\w.+=-]{0,63}", name)
-            or name.lower() in _RESERVED
-        ):
+        if not (isinstance(name, str) and _NAME.fullmatch(name)) or name.lower() in _RESERVED:
             raise UserError(
                 f"The arm name {name!r} cannot be its folder's name. Use up to 64 letters, digits and . _ + "
                 f"= -, in quotes if it looks like a number, and none of {', '.join(_RESERVED)}."
@@ -101,10 +72,9 @@ class Arm:
             raise UserError(f"The arm {name!r} must be a mapping, such as {{penalty: {{class_path: L2}}}}.")
         rivals = {key: _rival(name, key, value) for key, value in (written or {}).items() if key in _RIVALS}
         rest = {key: value for key, value in (written or {}).items() if key not in _RIVALS}
-        is_complete = rest in ({}, {"penalty": "auto"})
-        return Arm.of(
-            name, (rest if is_complete else Penalised.spelled_out(name, rest, input_shape)) | rivals
-        )
+        if rest not in ({}, {"penalty": "auto"}):
+            rest = Penalised.spelled_out(name, rest, input_shape)
+        return Arm.of(name, rest | rivals)
 
     @property
     def keeps_best(self) -> bool:
@@ -133,49 +103,36 @@ class Arm:
 class TheLine(Arm):
     """`regularize`, which chooses."""
 
-    has_penalty = chooses = is_auto = True
+    chooses = is_auto = True
 
     def callback(self, model: nn.Module, prefix: str = "") -> Regularize:
         return Regularize(keep_best=self.keeps_best, verbose=False)
 
 
 class Penalised(Arm):
-    has_penalty = True
-
     @staticmethod
     def spelled_out(name: str, written: Spec, input_shape: tuple[int, ...]) -> Spec:
         kind = Constrain if "bound" in written or "per" in written else Regularize
         for key in written.keys() - set(_KEYS[kind]):
-            raise unknown_key(
-                key,
-                f"the arm {name!r}",
-                _KEYS[kind] if kind is Constrain else [*_KEYS[kind], "bound", "per", *_RIVALS],
-            )
+            others = () if kind is Constrain else ("bound", "per", *_RIVALS)
+            raise unknown_key(key, f"the arm {name!r}", [*_KEYS[kind], *others])
         if written.get("penalty") in (None, "auto"):
-            raise UserError(
-                f"The arm {name!r} needs a penalty such as L2, or `penalty: auto` with no options."
-            )
-        spec = {
-            key: expanded(value) if key in ("penalty", "schedule") else value
-            for key, value in written.items()
-        }
+            raise UserError(f"The arm {name!r} needs a penalty such as L2, or `penalty: auto` alone.")
+        spec = written | {key: expanded(written[key]) for key in ("penalty", "schedule") if key in written}
         offered = {"input_shape": list(input_shape), "reference": {}}
         for part in classes_in(spec):
             needed = {key: offered[key] for key in required(part["class_path"]) if key in offered}
             part["init_args"] = needed | (part.get("init_args") or {})
         try:
-            spelled_out = json.loads(
-                parser_for(kind).dump(parser_for(kind).parse_object(spec), format="json")
-            )
+            parser = parser_for(kind)
+            spelled_out = json.loads(parser.dump(parser.parse_object(spec), format="json"))
         except UserError as error:
             raise UserError(f"In the arm {name!r}: {error}") from None
         ours = [part for part in classes_in(spelled_out) if part["class_path"].startswith("torchreg.")]
-        for arguments in [
-            spelled_out,
-            *(p.get("init_args", {}) for p in ours if resolved(p["class_path"]) is not Auto),
-        ]:
-            for key, default in _ADDED_AFTER_FORMAT_1.items():
-                if key in arguments and arguments[key] == default:
+        inner = [part.get("init_args", {}) for part in ours if resolved(part["class_path"]) is not Auto]
+        for arguments in [spelled_out, *inner]:
+            for key in arguments.keys() & _ADDED_AFTER_FORMAT_1.keys():
+                if arguments[key] == _ADDED_AFTER_FORMAT_1[key]:
                     del arguments[key]
         return spelled_out
 
@@ -194,8 +151,9 @@ class Penalised(Arm):
         for part in classes_in(spec):
             for key in {"include", "exclude", "stacked"} & part.get("init_args", {}).keys():
                 part["init_args"][key] = prefixed(part["init_args"][key], prefix)
-        parsed = parser_for(kind).parse_object(spec)
-        for part in namespaces(parsed.penalty):
+        parts = [(parsed := parser_for(kind).parse_object(spec)).penalty]
+        for part in parts:  # a sum adds its own
+            parts += part.get("init_args.penalties") or ()
             if "reference" in required(part.class_path):
                 part.init_args.reference = model.state_dict(prefix=prefix)
         built = parser_for(kind).instantiate(parsed)
@@ -240,7 +198,7 @@ class Penalised(Arm):
     @property
     def knob(self) -> str | None:
         """A controller finds its own strength."""
-        if issubclass(self._class_of("schedule"), _FIND_THEIR_OWN_STRENGTH):
+        if issubclass(self._class_of("schedule"), Auto | Budget | TargetSparsity):
             return super().knob
         if "bound" in self.spec:
             return "bound"

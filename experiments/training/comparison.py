@@ -4,6 +4,7 @@ import math
 import os
 import statistics
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,7 @@ from . import preflight, tuning
 from .arms import Arm
 from .models import code_digest, has_own_steps
 from .problems import make_problem
-from .run import Trained, train, try_a_step
+from .run import train, try_a_step
 from .yardsticks import yardsticks
 
 _OUR_OPTIMIZER = ("optimizer", "lr", "lr_decay")
@@ -40,9 +41,8 @@ def run_comparison(
 ) -> Comparison:
     """`keys` are the settings that the user gave. `model` and `data` are objects from Python."""
     # Under DDP, Lightning starts this same command again for each further rank.
-    first_rank = all(
-        os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
-    )
+    ranks = "RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"
+    first_rank = all(os.environ.get(name, "0") == "0" for name in ranks)
     console = Console(quiet=not first_rank, markup=False, highlight=False, emoji=False, soft_wrap=True)
     search_current_folder()
     if settings.out:
@@ -51,42 +51,21 @@ def run_comparison(
     settings = problem.settings
     options = preflight.trainer_options(problem)
     sample = preflight.checked_model(problem)
-    if (
-        math.prod(problem.input_shape or (64,))
-        * sum(p.numel() for p in sample.parameters() if not is_lazy(p))
-        < _TINY
-    ):
+    size, own_steps = sum(p.numel() for p in sample.parameters() if not is_lazy(p)), has_own_steps(sample)
+    if math.prod(problem.input_shape or (64,)) * size < _TINY:
         torch.set_num_threads(1)
-    arms, notes = preflight.checked_arms(problem, options, has_own_steps(sample))
-    if has_own_steps(sample):
-        for key in keys & set(_OUR_OPTIMIZER):
-            raise UserError(
-                f"{settings.model} makes its own optimizers, so {key} has no effect. Leave it out."
-            )
-        notes.insert(
-            0,
-            f"{settings.model} is trained by its own steps, loss and optimizers. No yardstick can be held to "
-            "that loss, so none is shown.",
-        )
-    if settings.monitor:
-        notes.append(f"Runs are judged by the {settings.monitor_mode}imum of {settings.monitor}.")
-    if settings.auto and "auto" not in keys:
-        notes.append(
-            "The arms find their own strengths. Pass --tune for a search, or give strengths in a config."
-        )
+    for key in keys & set(_OUR_OPTIMIZER) if own_steps else ():
+        raise UserError(f"{settings.model} makes its own optimizers, so {key} has no effect. Leave it out.")
+    arms, notes = preflight.checked_arms(problem, options, own_steps)
     code = code_digest(problem, sample, is_named=model is None and data is None)
-    store = _open_store(problem, arms, has_own_steps(sample), code, writes=first_rank)
-    columns = (
-        TextColumn("{task.description:<32}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        "runs",
-        TimeElapsedColumn(),
-    )
-    for line in filter(None, [report.describe(store.results), problem.note, *notes]):
+    store = _open_store(problem, arms, own_steps, code, writes=first_rank)
+    label = TextColumn("{task.description:<32}", markup=False)
+    columns = label, BarColumn(), MofNCompleteColumn(), "runs", TimeElapsedColumn()
+    notes = [report.describe(store.results), problem.note, *_how_it_runs(settings, keys, own_steps), *notes]
+    for line in filter(None, notes):
         console.print(line)
     rivals = store.results.get("yardsticks")
-    if rivals is None and isinstance(problem, Problem) and not has_own_steps(sample):
+    if rivals is None and isinstance(problem, Problem) and not own_steps:
         rivals = yardsticks(problem)
     with store.opened():
         store.results["yardsticks"] = rivals or []
@@ -105,24 +84,28 @@ def run_comparison(
     if prints:
         console.print(text)
     elif first_rank and winner.has_model(store.folder):
-        fresh = try_a_step(problem, Arm("none", {}), options) if has_own_steps(sample) else sample
+        fresh = try_a_step(problem, Arm("none", {}), options) if own_steps else sample
         trained = winner.with_weights(fresh, store.folder)
     best = recommended(store.results, arms)
     return Comparison(store.results["runs"], best, store.folder, text.lstrip(), trained)
 
 
+def _how_it_runs(settings: Settings, keys: set[str], own_steps: bool) -> Iterator[str]:
+    if own_steps:
+        trained = f"{settings.model} is trained by its own steps, loss and optimizers."
+        yield f"{trained} No yardstick can be held to that loss, so none is shown."
+    if settings.monitor:
+        yield f"Runs are judged by the {settings.monitor_mode}imum of {settings.monitor}."
+    if settings.auto and "auto" not in keys:
+        yield "The arms find their own strengths. Pass --tune for a search, or give strengths in a config."
+
+
 def _open_store(problem: BaseProblem, arms: list[Arm], own_steps: bool, code: str, writes: bool) -> Store:
     settings = problem.settings
-    examples = problem.sizes() | {
-        "fingerprint": problem.fingerprint,
-        "content": problem.content,
-        "code": code,
-    }
-    config = settings.identity() | {
-        "arms": {arm.name: arm.spec for arm in arms},
-        "task": problem.task,
-        "batch_size": problem.batch_size,
-    }
+    hashes = {"fingerprint": problem.fingerprint, "content": problem.content, "code": code}
+    examples = problem.sizes() | hashes
+    specs = {arm.name: arm.spec for arm in arms}
+    config = settings.identity() | {"arms": specs, "task": problem.task, "batch_size": problem.batch_size}
     config |= dict.fromkeys(("task", *_OUR_OPTIMIZER)) if own_steps else {}
     folder = Path(settings.out).expanduser() if settings.out else default_folder(config, examples)
     return Store(folder, config, examples, writes=writes)
@@ -148,19 +131,14 @@ class _Runner:
     def run_all(self, arms: list[Arm]) -> list[Arm]:
         """Returns the arms as they ran, with their tuned values."""
         tuned = [arm for arm in arms if arm.knob and self.settings.tune]
-        self.planned = (
-            len(arms) * len(self.settings.seeds)
-            + len(tuned) * len(self.settings.tune_seeds) * tuning.FIRST_TRIALS
-        )
+        trials = len(tuned) * len(self.settings.tune_seeds) * tuning.FIRST_TRIALS
+        self.planned = len(arms) * len(self.settings.seeds) + trials
         arms = [self._tune(arm) if arm in tuned else arm for arm in arms]
         for seed in self.settings.seeds:
             for arm in arms:
                 if not self.store.find("runs", arm=arm.name, seed=seed):
                     folder = self.store.fresh_run_folder(arm.name, seed)
-                    run, weights = self._train(arm, seed, f"{arm.name}, seed {seed}", folder)
-                    if weights is not None and self.store.writes:
-                        winner.keep_candidate(folder, weights)
-                    self.store.add("runs", run)
+                    self.store.add("runs", self._train(arm, seed, f"{arm.name}, seed {seed}", folder))
                 self.done += 1
         return arms
 
@@ -184,17 +162,20 @@ class _Runner:
                 with warnings.catch_warnings():
                     # Too strong is part of the search.
                     warnings.filterwarnings("ignore", ".*has (zeroed|flattened)")
-                    run = self._train(
-                        arm.tuned(value), seed, f"{arm.name}, {arm.knob} {value:g}, seed {seed}", None
-                    ).run
+                    label = f"{arm.name}, {arm.knob} {value:g}, seed {seed}"
+                    run = self._train(arm.tuned(value), seed, label, None)
                 run = run if arm.has_a_goal or run["status"] != "finished" else run["best"]
                 trial = self.store.add("trials", keys | {"val_loss": run["val_loss"], key: run[key]})
             losses.append(math.inf if trial[key] is None else score.sign * trial[key])
             self.done += 1
         return statistics.fmean(losses)
 
-    def _train(self, arm: Arm, seed: int, label: str, folder: Path | None) -> Trained:
-        self.store.check_that_it_can_go_on()
+    def _train(self, arm: Arm, seed: int, label: str, folder: Path | None) -> dict[str, Any]:
+        if self.store.is_earlier:
+            raise UserError(
+                f"{self.store.folder} is unfinished, and an earlier release split and ranked otherwise. Its "
+                "runs stay in results.json. Choose another --out."
+            )
         self.planned = max(self.planned, self.done + 1)
         self.progress.update(self.task, description=label, completed=self.done, total=self.planned)
         if self.progress.disable:  # in a log file, a line per run stands in for the bar

@@ -24,25 +24,38 @@ QUIET: dict[str, Any] = {
     "enable_model_summary": False,
     "enable_progress_bar": False,
 }
+_FINAL = ("test_loss", "test_accuracy", "sparsity")
 _BINS = 30  # as many as TensorBoard draws
 
 
-class EpochLogger(TensorBoardLogger):
+class Logger(TensorBoardLogger):
+    def __init__(self, folder: Path) -> None:
+        """With a long queue, so that training never waits for the writer's thread."""
+        super().__init__(folder, name="", version="", default_hp_metric=False, max_queue=1000)
+
+
+class EpochLogger(Logger):
     """It leaves the scalars to `Recorder`, which draws them all by epoch."""
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None: ...
 
-
-def logger_in(folder: Path, kind: type[TensorBoardLogger] = TensorBoardLogger) -> TensorBoardLogger:
-    """With a long queue, so that training never waits for the writer's thread."""
-    return kind(folder, name="", version="", default_hp_metric=False, max_queue=1000)
+    def log_outcome(self, run: Mapping[str, Any], settings: dict[str, Any]) -> None:
+        kinds = [kind for kind in ("loss", "accuracy") if f"{kind}/test" in run["history"]]
+        charts = {kind: ["Multiline", [f"{kind}/train", f"{kind}/test"]] for kind in kinds}
+        self.experiment.add_custom_scalars({"Train against test": charts})
+        final = {f"final/{key}": run[key] for key in _FINAL if run[key] is not None}
+        hparams = {key: run[key] for key in ("arm", "seed", "strength")} | settings
+        self.log_hyperparams(hparams, final, step=run["epochs"])
+        for tag, value in final.items():
+            self.experiment.add_scalar(tag, value, run["epochs"])
+        self.finalize("success")
 
 
 @contextmanager
-def scratch_logger() -> Iterator[TensorBoardLogger]:
+def scratch_logger() -> Iterator[Logger]:
     """For a run that keeps nothing, since a module's own callbacks and logging may need a logger."""
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        yield logger_in(Path(scratch))
+        yield Logger(Path(scratch))
 
 
 def with_cosine_decay(optimizer: torch.optim.Optimizer, steps: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The built-in training of a plain nn.Module: cross-entropy or mean squared error."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,15 +28,8 @@ def predictions_of(splits: Splits, outputs: Tensor, targets: Tensor) -> Predicti
         return Predictions(outputs.softmax(1).numpy(), targets.flatten().long().numpy())
     scale = splits.scaling and splits.scaling.targets
     unit = float(scale.spread) if scale else splits.problem.source.target_unit
-    return Predictions(
-        *(unit * part.double().reshape(len(targets), -1).numpy() for part in (outputs, targets))
-    )
-
-
-def make_optimizer(problem: Problem, model: nn.Module) -> torch.optim.Optimizer:
-    if problem.settings.optimizer == "sgd":
-        return torch.optim.SGD(model.parameters(), problem.settings.lr, momentum=0.9)
-    return torch.optim.Adam(model.parameters(), problem.settings.lr)
+    outputs, targets = (unit * part.double().reshape(len(targets), -1) for part in (outputs, targets))
+    return Predictions(outputs.numpy(), targets.numpy())
 
 
 class Monitored(Metric):
@@ -86,7 +80,9 @@ class Learner(LightningModule):
         return self(batch[0]), batch[1]
 
     def configure_optimizers(self) -> Any:
-        optimizer = make_optimizer(self.problem, self)
-        if self.problem.settings.lr_decay == "none":
+        settings = self.problem.settings
+        kind = partial(torch.optim.SGD, momentum=0.9) if settings.optimizer == "sgd" else torch.optim.Adam
+        optimizer = kind(self.parameters(), settings.lr)
+        if settings.lr_decay == "none":
             return optimizer
         return with_cosine_decay(optimizer, int(self.trainer.estimated_stepping_batches))

@@ -54,9 +54,8 @@ def monitored(monitor: str) -> str:
 
 def measure(name: str, predictions: Predictions) -> float:
     """NaN where it is not defined."""
-    return (
-        float(MEASURES[name].function(*predictions)) if np.isfinite(predictions.outputs).all() else math.nan
-    )
+    is_finite = np.isfinite(predictions.outputs).all()
+    return float(MEASURES[name].function(*predictions)) if is_finite else math.nan
 
 
 def measure_all(task: str | None, by_split: dict[str, Predictions]) -> dict[str, float | None]:

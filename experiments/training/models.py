@@ -7,6 +7,7 @@ import math
 import sys
 import uuid
 from collections.abc import Callable
+from functools import partial
 from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ def _check_whole(name: str, value: object, least: int, most: int) -> None:
         raise UserError(f"{name} is {value!r}. Give a whole number from {least} to the limit of {most:,}.")
 
 
-def mlp(input_shape: tuple[int, ...], num_outputs: int, width: int = 128, depth: int = 2) -> nn.Module:
+def mlp(input_shape: tuple[int, ...], num_outputs: int, width: int = 128, depth: int = 2) -> nn.Sequential:
     _check_whole("width", width, 1, _MOST_PARAMETERS)
     _check_whole("depth", depth, 0, _MOST_LAYERS)
     sizes = [math.prod(input_shape), *[width] * depth]
@@ -43,18 +44,11 @@ def mlp(input_shape: tuple[int, ...], num_outputs: int, width: int = 128, depth:
 def cnn(input_shape: tuple[int, ...], num_outputs: int, width: int = 16) -> nn.Module:
     _check_whole("width", width, 1, _MOST_PARAMETERS)
     channels, rows, columns = _image_shape(input_shape, "cnn")
-    return nn.Sequential(
-        nn.Conv2d(channels, width, 3, padding=1),
-        nn.MaxPool2d(2, ceil_mode=True),
-        nn.ReLU(),
-        nn.Conv2d(width, 2 * width, 3, padding=1),
-        nn.MaxPool2d(2, ceil_mode=True),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(2 * width * math.ceil(rows / 4) * math.ceil(columns / 4), 128),
-        nn.ReLU(),
-        nn.Linear(128, num_outputs),
-    )
+    layers: list[nn.Module] = []
+    for inputs, outputs in ((channels, width), (width, 2 * width)):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+    features = 2 * width * math.ceil(rows / 4) * math.ceil(columns / 4)
+    return nn.Sequential(*layers, *mlp((features,), num_outputs, width=128, depth=1))
 
 
 def _image_shape(shape: tuple[int, ...], model: str) -> tuple[int, ...]:
@@ -74,17 +68,16 @@ def _as_photograph(module: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
 
 def add_dropout(model: nn.Module, share: float) -> None:
     """After each ReLU. As hooks, so that the weights keep their names."""
-    for layer in model.modules():
-        if isinstance(layer, nn.ReLU):
-            layer.register_forward_hook(
-                lambda relu, _, output: nn.functional.dropout(output, share, relu.training)
-            )
+    for layer in (layer for layer in model.modules() if isinstance(layer, nn.ReLU)):
+        layer.register_forward_hook(lambda relu, _, x: nn.functional.dropout(x, share, relu.training))
 
 
 def code_digest(problem: BaseProblem, model: nn.Module, is_named: bool) -> str:
     """Of the user's own files and first weights. An object from Python cannot be known to be the same."""
+    if not is_named:
+        return uuid.uuid4().hex
     if problem.factory is None:
-        return "" if is_named else uuid.uuid4().hex
+        return ""
     total = hashlib.sha256()
     sources: dict[str, bytes] = {}
     for name in (getattr(problem.factory, "__module__", ""), problem.settings.data.rpartition(".")[0]):
@@ -92,7 +85,7 @@ def code_digest(problem: BaseProblem, model: nn.Module, is_named: bool) -> str:
     for name in sorted(sources):
         total.update(sources[name])
     feed(total.update, {name: p for name, p in model.state_dict().items() if not nn.parameter.is_lazy(p)})
-    return total.hexdigest() if is_named else uuid.uuid4().hex
+    return total.hexdigest()
 
 
 def _add_sources(name: str, sources: dict[str, bytes], is_first: bool = False) -> None:
@@ -168,11 +161,7 @@ def _named(name: str, arguments: dict[str, Any], offered: dict[str, Any]) -> nn.
         raise UserError(f"Unknown model {name!r}. Give {_CHOICES}.")
     _image_shape(offered["input_shape"], name)
     one_output = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
-    try:
-        model = torchvision.models.get_model(
-            name, **{"num_classes": offered["num_classes"]} | one_output | arguments
-        )
-    except Exception as error:
-        raise UserError(f"Cannot build {name} with model_args {arguments}: {error}") from None
+    options = {"num_classes": offered["num_classes"]} | one_output | arguments
+    model = build(name, partial(torchvision.models.get_model, name), options, {})
     model.register_forward_pre_hook(_as_photograph)
     return model

@@ -7,39 +7,28 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-import torchreg
-from torchreg.lightning import Constrain, Regularize
-
 from ..config import Parser, read_default_arms
 from ..data.problem import BaseProblem
 from ..data.splits import Problem
 from ..errors import UserError
 from .arms import Arm
 from .events import QUIET
-from .learner import make_optimizer
 from .measures import monitored, names_for
 from .models import check_size, has_own_steps
 from .run import ready_model, try_a_step
 
 _OURS = {"logger", "callbacks", "use_distributed_sampler", "fast_dev_run", "barebones", "overfit_batches"}
-_POSITIVE = (
-    "accumulate_grad_batches",
-    "check_val_every_n_epoch",
-    "limit_train_batches",
-    "val_check_interval",
-)
+_POSITIVE = {"accumulate_grad_batches", "limit_train_batches", "max_steps"}
+_POSITIVE |= {"check_val_every_n_epoch", "val_check_interval"}
+_REFUSALS = (MisconfigurationException, ValueError, ImportError, RuntimeError, TypeError, KeyError)
 
 
 def trainer_options(problem: BaseProblem) -> dict[str, Any]:
     given = problem.settings.trainer
     for key in _OURS & given.keys():
         raise UserError(f"compare sets the Trainer's {key} itself. Leave out trainer.{key}.")
-    for key in (*_POSITIVE, "max_steps"):
-        if (
-            isinstance(given.get(key), int | float)
-            and given[key] <= 0
-            and (key, given[key]) != ("max_steps", -1)
-        ):
+    for key in _POSITIVE & given.keys():
+        if isinstance(given[key], int | float) and given[key] <= 0 and (key, given[key]) != ("max_steps", -1):
             raise UserError(f"trainer.{key} is {given[key]}. Give a positive number.")
     parser = Parser(exit_on_error=False)
     parser.add_class_arguments(Trainer)
@@ -47,15 +36,7 @@ def trainer_options(problem: BaseProblem) -> dict[str, Any]:
         built = parser.instantiate(parser.parse_object(given))
         options = {key: built[key] for key in given}
         trainer = Trainer(logger=False, **QUIET | options)
-    except (
-        UserError,
-        MisconfigurationException,
-        ValueError,
-        ImportError,
-        RuntimeError,
-        TypeError,
-        KeyError,
-    ) as error:
+    except _REFUSALS as error:
         raise UserError(f"In the trainer options: {error}") from None
     strategy = trainer.strategy
     launches_scripts = isinstance(strategy, DDPStrategy) and strategy._start_method == "popen"
@@ -109,49 +90,25 @@ def checked_arms(
         raise UserError("Two arm names differ only in case, so they could share a folder. Rename one.")
     if own_steps:
         try_a_step(problem, Arm("none", {}), options)
-    input_shape = problem.input_shape or (1,)
+    input_shape, defaults = problem.input_shape or (1,), read_default_arms()
     for name, spec in settings.arms.items():
         arm = Arm.parse(name, spec, input_shape)
-        arm = arm.with_auto(input_shape, spec == read_default_arms().get(name)) if settings.auto else arm
+        arm = arm.with_auto(input_shape, spec == defaults.get(name)) if settings.auto else arm
         try:
             if arm.spec.get("dropout") and settings.model not in ("mlp", "cnn"):
                 raise UserError("dropout is for the models mlp and cnn. Put it into your own model.")
             if arm.spec.get("label_smoothing") and (own_steps or problem.task != "classification"):
-                raise UserError(
-                    "label_smoothing is for the built-in cross-entropy. Put it into your own loss."
-                )
-            if (own_steps and arm.spec) or arm.chooses:
+                raise UserError("label_smoothing is for the built-in cross-entropy. Put it into your loss.")
+            if arm.spec:
                 try_a_step(problem, arm, options)
-            elif isinstance(problem, Problem) and arm.spec:
-                _try_attaching(arm, problem)
         except (ValueError, TypeError) as error:
             reason = str(error)
             if arm.reads_the_graph and problem.input_shape is None:
                 reason = "It needs a model of one float tensor. Give it an input_shape if this is one."
-            if not (
-                settings.has_default_arms
-                and (
-                    arm.reads_the_graph or arm.chooses or own_steps or name in ("dropout", "label-smoothing")
-                )
-            ):
+            is_optional = arm.reads_the_graph or arm.chooses or own_steps
+            if not (settings.has_default_arms and is_optional):
                 raise UserError(f"In the arm {name!r}: {reason}") from None
             notes.append(f"The {name} arm is left out. {reason.split('. ')[0].rstrip('.')}.")
         else:
             arms.append(arm)
     return arms, notes
-
-
-def _try_attaching(arm: Arm, problem: Problem) -> None:
-    model = ready_model(problem, 0)
-    callback, optimizer = arm.callback(model), make_optimizer(problem, model)
-    if isinstance(callback, Constrain):
-        torchreg.constrain(
-            callback.penalty, model, optimizer, bound=callback.bound, per=callback.per, equal=callback.equal
-        )
-    elif isinstance(callback, Regularize) and callback.penalty is not None:
-        options = {
-            "mode": callback.mode,
-            "schedule": None if arm.is_auto else callback.schedule,
-            "precondition": callback.precondition,
-        }
-        torchreg.attach(callback.penalty, model, optimizer, **options)  # type: ignore[arg-type]

@@ -20,15 +20,8 @@ from ..importing import build
 from .models import has_own_steps, own_factory
 
 _OFFERED = {"input_shape", "num_outputs", "num_classes"}
-_FOR_OUR_LOADERS = (
-    "train_size",
-    "val_size",
-    "label_noise",
-    "batch_size",
-    "image_size",
-    "task",
-    *COLUMN_FLAGS,
-)
+# A module's own loaders take none of these, so the digits' presets give way.
+_UNSET: dict[str, Any] = {"train_size": None, "val_size": None, "batch_size": None, "label_noise": 0.0}
 _EPOCHS = 50
 
 
@@ -40,17 +33,8 @@ def make_problem(settings: Settings, keys: set[str], model: Any = None, data: An
     if "data" not in keys or settings.data == settings.model:
         sample = _sample(settings, factory, {})
         if has_own_steps(sample) and is_overridden("train_dataloader", sample):
-            unset: dict[str, Any] = {
-                "train_size": None,
-                "val_size": None,
-                "label_noise": 0.0,
-                "epochs": _EPOCHS,
-                "batch_size": None,
-            }
-            settings = replace(
-                settings, data=settings.model, **{k: v for k, v in unset.items() if k not in keys}
-            )
-            data = sample
+            unset: Any = {k: value for k, value in (_UNSET | {"epochs": _EPOCHS}).items() if k not in keys}
+            settings, data = replace(settings, data=settings.model, **unset), sample
     if data is None and not is_own(settings):
         return Problem(load_source(settings), settings, factory)
     own, offered = own_data(settings, data), {}
@@ -59,11 +43,8 @@ def make_problem(settings: Settings, keys: set[str], model: Any = None, data: An
             offered = Problem(as_source(own, is_hashed=False), settings).offered
     if not has_own_steps(_sample(settings, factory, offered) or factory):
         return Problem(load_source(settings, own), settings, factory)
-    for key in _FOR_OUR_LOADERS:
-        if getattr(settings, key):
-            raise UserError(
-                f"{settings.model} trains on your own loaders, so {key} has no effect. Leave it out."
-            )
+    for key in filter(vars(settings).get, (*_UNSET, "image_size", "task", *COLUMN_FLAGS)):
+        raise UserError(f"{settings.model} trains on your own loaders, so {key} has no effect. Leave it out.")
     return Loaders(own, settings, factory, offered)
 
 

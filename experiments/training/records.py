@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lightning import Callback, LightningModule, Trainer
@@ -31,27 +32,25 @@ class Epoch(NamedTuple):
     has_acted: bool  # whether the arm's penalty had
 
 
+@dataclass(eq=False)
 class Recorder(Callback):
-    """Notes each epoch's point of the curves, and keeps the weights of the best epoch."""
+    """Notes each epoch's point of the curves, the weights of the best epoch, and the λ that `Auto` finds."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        curves: Curves,
-        callback: Regularize | Constrain | KeepBest | None,
-        waits: bool,
-        monitor: str | None,
-        sign: int,
-        on_epoch: Callable[[], None],
-    ) -> None:
-        """`waits` says that the penalty starts late. `sign` makes a better score the lower one."""
-        self.model, self._curves, self._callback = model, curves, callback
-        self._monitor, self._sign, self._on_epoch = monitor, sign, on_epoch
+    arm: Arm
+    model: nn.Module
+    curves: Curves
+    callback: Regularize | Constrain | KeepBest | None
+    monitor: str | None
+    sign: int  # makes a better score the lower one
+    on_epoch: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.history: dict[str, list[float]] = {}
         self.diverged, self._of_training = False, set[str]()
-        self.epochs, self._acted_at = 0, math.inf if waits else 0
+        self.epochs, self._acted_at = 0, math.inf if self.arm.is_auto else 0
         self.best: Epoch | None = None
         self.last: Epoch | None = None
+        self._trace: Run = {"steps": [], "strengths": {}}
 
     def _metrics(self, scores: dict[str, dict[str, float]]) -> dict[str, float]:
         return {
@@ -62,32 +61,32 @@ class Recorder(Callback):
         }
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._limit = _BLOW_UP * abs(self._curves.measure()["train"]["loss"])
+        self._limit = _BLOW_UP * abs(self.curves.measure()["train"]["loss"])
 
     def on_train_batch_end(self, trainer: Trainer, *others: Any) -> None:
-        if (
-            self._acted_at == math.inf
-            and self._callback
-            and any(each.strength for each in self._callback.handles)
-        ):
+        if not (self.arm.is_auto and self.callback and self.callback.handles):  # its weights may be frozen
+            return
+        handles, steps = self.callback.handles, self._trace["steps"]
+        if self._acted_at == math.inf and any(handle.strength for handle in handles):
             self._acted_at = trainer.global_step
+        every = max(1, min(trainer.estimated_stepping_batches, 1e4) // _TRACED_STEPS)
+        if not steps or handles[0].step >= steps[-1] + every:
+            steps.append(handles[0].step)
+            for key, value in handles[0].metrics().items():
+                if key.endswith("/strength"):
+                    self._trace["strengths"].setdefault(key.removesuffix("/strength"), []).append(value)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        points, logged = self._curves.state_dict()["points"], trainer.callback_metrics
+        points, logged = self.curves.state_dict()["points"], trainer.callback_metrics
         is_validated = bool(points) and points[-1]["step"] == trainer.global_step
-        metrics = self._metrics(points[-1]["scores"] if is_validated else self._curves.measure())
-        if self._monitor and is_validated:
-            if self._monitor not in logged:
-                names = listed(
-                    [name for name in logged if not name.startswith(_OURS) and name not in self._of_training]
-                )
-                raise UserError(
-                    f"validation_step does not log {self._monitor!r}. It logs: {names or 'nothing'}."
-                )
-            metrics["monitor/val"] = float(logged[self._monitor])
-        self.diverged = not (
-            all(map(math.isfinite, metrics.values())) and metrics["loss/train"] <= self._limit
-        )
+        metrics = self._metrics(points[-1]["scores"] if is_validated else self.curves.measure())
+        if self.monitor and is_validated:
+            if self.monitor not in logged:
+                names = [name for name in logged if not (name.startswith(_OURS) or name in self._of_training)]
+                logs = listed(names) or "nothing"
+                raise UserError(f"validation_step does not log {self.monitor!r}. It logs: {logs}.")
+            metrics["monitor/val"] = float(logged[self.monitor])
+        self.diverged = not all(map(math.isfinite, metrics.values())) or metrics["loss/train"] > self._limit
         if self.diverged:
             trainer.should_stop, self.last = True, None
             return
@@ -95,11 +94,9 @@ class Recorder(Callback):
         self.last = Epoch(self.epochs, metrics, {}, self._acted_at < trainer.global_step)
         if self.best is None or self._rank(self.last) < self._rank(self.best):
             self.best = self.last._replace(weights=snapshot(self.model))
-        is_own = not isinstance(pl_module, Learner)
-        own = {key: value for key, value in logged.items() if is_own and not key.startswith(_OURS)}
-        own = {
-            f"logged/{key}": value for key, value in own.items() if value.numel() == 1 and value.isfinite()
-        }
+        own = {} if isinstance(pl_module, Learner) else logged
+        own = {f"logged/{k}": v for k, v in own.items() if v.numel() == 1 and not k.startswith(_OURS)}
+        own = {key: value for key, value in own.items() if value.isfinite()}
         for tag, value in (metrics | own).items():
             self.history.setdefault(tag, []).append(float(value))
         if isinstance(trainer.logger, EpochLogger):
@@ -107,22 +104,22 @@ class Recorder(Callback):
                 trainer.logger.experiment.add_scalar(tag.removeprefix("logged/"), value, self.epochs)
             if self.epochs % max(1, (trainer.max_epochs or 0) // _HISTOGRAMS) == 0:
                 log_histograms(trainer.logger, self.model, self.epochs)
-        self._on_epoch()
+        self.on_epoch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._of_training = self._of_training or set(trainer.callback_metrics)
 
     def _rank(self, epoch: Epoch) -> tuple[bool, float]:
         """An epoch before the penalty began is the plain run's, so it counts only if there is no other."""
-        value = epoch.metrics.get("monitor/val" if self._monitor else "loss/val")
-        return not epoch.has_acted, math.inf if value is None else self._sign * value
+        value = epoch.metrics.get("monitor/val" if self.monitor else "loss/val")
+        return not epoch.has_acted, math.inf if value is None else self.sign * value
 
     def _penalty_metrics(self) -> dict[str, float]:
-        if not (isinstance(self._callback, Regularize | Constrain) and self._callback.handles):
+        if not (isinstance(self.callback, Regularize | Constrain) and self.callback.handles):
             return {}
-        prefix = "constraint" if isinstance(self._callback, Constrain) else "penalty"
-        found = self._callback.handles[0].metrics()
-        if getattr(self._callback, "mode", "") == "decoupled" or self._callback.penalty is None:
+        prefix = "constraint" if isinstance(self.callback, Constrain) else "penalty"
+        found = self.callback.handles[0].metrics()
+        if getattr(self.callback, "mode", "") == "decoupled" or self.callback.penalty is None:
             # Nothing is added to the loss.
             found = {key: value for key, value in found.items() if not key.endswith("/value")}
         found["weight_norm"] = torchreg.L2()([p.detach() for p in self.model.parameters()]).sqrt().item()
@@ -132,52 +129,27 @@ class Recorder(Callback):
         """With `keep_best`, the run's result is the model that it leaves."""
         if self.last is None:
             return
-        if not (self._callback and self._callback.keep_best and self._callback.handles):
+        if not (self.callback and self.callback.keep_best and self.callback.handles):
             self.last = self.last._replace(weights=snapshot(self.model))
             return
-        (handle := self._callback.handles[0]).load_best()
+        (handle := self.callback.handles[0]).load_best()
         step = (handle.state_dict()["best"]["kept"] or {"step": handle.step})["step"]
-        number, metrics = math.ceil(self.epochs * step / handle.step), self._metrics(self._curves.measure())
+        number, metrics = math.ceil(self.epochs * step / handle.step), self._metrics(self.curves.measure())
         self.best = self.last = Epoch(number, metrics, snapshot(self.model), self._acted_at < step)
 
-
-class StrengthTrace(Callback):
-    """Each term's λ by step, as `Auto` finds it."""
-
-    def __init__(self, regularizer: Regularize) -> None:
-        self.regularizer = regularizer
-        self.steps: list[int] = []
-        self.strengths: dict[str, list[float]] = {}
-
-    def on_train_batch_end(self, trainer: Trainer, *others: Any) -> None:
-        if not self.regularizer.handles:  # its weights are still frozen
-            return
-        handle = self.regularizer.handles[0]
-        every = max(1, min(trainer.estimated_stepping_batches, 1e4) // _TRACED_STEPS)
-        if not self.steps or handle.step >= self.steps[-1] + every:
-            self.steps.append(handle.step)
-            for key, value in handle.metrics().items():
-                if key.endswith("/strength"):
-                    self.strengths.setdefault(key.removesuffix("/strength"), []).append(value)
-
-
-def record(
-    arm: Arm, seed: int, curves: Recorder, trace: StrengthTrace | None, scores: Callable[[Epoch | None], Run]
-) -> Run:
-    best = curves.best and {
-        "epoch": curves.best.number,
-        "has_acted": curves.best.has_acted,
-        **scores(curves.best),
-    }
-    run = {
-        "arm": arm.name,
-        "seed": seed,
-        "strength": trace.regularizer.handles[0].strength if trace and trace.steps else arm.strength,
-        "status": "diverged" if curves.diverged else "finished",
-        "epochs": curves.epochs,
-        **scores(curves.last),
-        "sparsity": None if curves.diverged else torchreg.sparsity(curves.model),
-        "best": best,
-        "history": curves.history,
-    }
-    return run | {"auto": {"steps": trace.steps, "strengths": trace.strengths}} if trace else run
+    def record(self, seed: int, scores: Callable[[Epoch | None], Run]) -> Run:
+        handles = self.callback.handles if self.callback and self._trace["steps"] else []
+        best = self.best and {"epoch": self.best.number, "has_acted": self.best.has_acted} | scores(self.best)
+        run = {
+            "arm": self.arm.name,
+            "seed": seed,
+            "strength": handles[0].strength if handles else self.arm.strength,
+            "status": "diverged" if self.diverged else "finished",
+            "epochs": self.epochs,
+            **scores(self.last),
+            "sparsity": None if self.diverged else torchreg.sparsity(self.model),
+            "best": best,
+            "history": self.history,
+            "verdict": self.curves.report(),
+        }
+        return run | {"auto": self._trace} if self.arm.is_auto else run

@@ -3,37 +3,33 @@
 import copy
 import inspect
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
-from torchreg.lightning import Curves, Regularize
+from torchreg.lightning import Curves
 
 from ..data.problem import BaseProblem
 from ..data.splits import Problem, Splits
 from ..errors import UserError
 from ..results.verdict import Score
-from ..results.winner import Weights
+from ..results.winner import keep_candidate
 from .arms import Arm
-from .events import QUIET, EpochLogger, fit, logger_in, scratch_logger
+from .events import QUIET, EpochLogger, Logger, fit, scratch_logger
 from .learner import Learner, predictions_of
 from .measures import measure_all
 from .models import add_dropout, build_model, has_own_steps
-from .records import Epoch, Recorder, Run, StrengthTrace, record
-
-
-class Trained(NamedTuple):
-    run: Run
-    weights: Weights | None  # of the first seed, at the epoch that is ranked
+from .records import Epoch, Recorder, Run
 
 
 def train(
@@ -43,50 +39,31 @@ def train(
     options: dict[str, Any],
     folder: Path | None,
     on_epoch: Callable[[], None],
-) -> Trained:
+) -> Run:
     """Without a folder this is a tuning trial, which keeps nothing and never sees the test set."""
     fitting, settings = _Fitting(problem, arm, seed, options, has_test=folder is not None), problem.settings
     recorder = fitting.recorder(on_epoch)
-    trace = (
-        StrengthTrace(fitting.callback) if arm.is_auto and isinstance(fitting.callback, Regularize) else None
-    )
-    logger = None if folder is None else logger_in(folder, EpochLogger)
-    with fitting.fitted([trace, recorder], logger):
-        run = record(arm, seed, recorder, trace, fitting.scores) | {"verdict": fitting.curves.report()}
+    logger = None if folder is None else EpochLogger(folder)
+    with fitting.fitted([recorder], logger):
+        run = recorder.record(seed, fitting.scores)
     if logger is not None:
-        logger.experiment.add_custom_scalars(
-            {
-                "Train against test": {
-                    kind: ["Multiline", [f"{kind}/train", f"{kind}/test"]]
-                    for kind in ("loss", "accuracy")
-                    if f"{kind}/test" in run["history"]
-                }
-            }
-        )
-        final = {
-            f"final/{key}": run[key]
-            for key in ("test_loss", "test_accuracy", "sparsity")
-            if run[key] is not None
-        }
-        shared = {key: getattr(settings, key) for key in ("data", "model", "epochs")}
-        if fitting.module is not fitting.model:  # the user's own module has its own rate
-            shared["lr"] = settings.lr
-        hparams = {"arm": arm.name, "seed": seed, "strength": run["strength"], **shared}
-        logger.log_hyperparams(hparams, final, step=recorder.epochs)
-        for tag, value in final.items():
-            logger.experiment.add_scalar(tag, value, run["epochs"])
-        logger.finalize("success")
+        # The user's own module has its own rate.
+        keys = ["data", "model", "epochs"] + ([] if fitting.module is fitting.model else ["lr"])
+        logger.log_outcome(run, {key: getattr(settings, key) for key in keys})
     ranked = recorder.last if arm.has_a_goal else recorder.best
-    return Trained(run, ranked.weights if ranked and seed == settings.seeds[0] else None)
+    if folder and ranked and seed == settings.seeds[0] and fitting.trainer.is_global_zero:
+        keep_candidate(folder, ranked.weights)
+    return run
 
 
 def try_a_step(problem: BaseProblem, arm: Arm, options: dict[str, Any]) -> nn.Module:
-    """Only training shows what a module's own optimizers and batches allow, and builds all its layers."""
+    """Only training shows what the model, its optimizers and its batches allow, and builds all layers."""
     alone = {key: value for key, value in options.items() if key not in ("strategy", "num_nodes", "devices")}
     brief = {"limit_val_batches": 1, "check_val_every_n_epoch": 1, "min_epochs": None, "min_steps": None}
     fitting = _Fitting(problem, arm, 0, alone | brief, has_test=False)
     stop = LambdaCallback(on_train_batch_end=lambda trainer, *others: setattr(trainer, "should_stop", True))
-    with fitting.fitted([stop, fitting.recorder(lambda: None)]):
+    # A real run gives its warnings, and one step reaches no goal.
+    with warnings.catch_warnings(action="ignore"), fitting.fitted([stop, fitting.recorder(lambda: None)]):
         fitting.module.trainer = None
     return fitting.model
 
@@ -115,7 +92,8 @@ class _Fitting:
         self.callback = arm.callback(model, prefix="" if self.module is model else "model.")
         test = data.evaluation_batches("test") if has_test else None
         is_plain = isinstance(data, Splits) and "limit_train_batches" not in options
-        train = data.evaluation_batches("train") if is_plain else None  # in fewer, larger batches
+        # In larger batches, but enough of them for Curves to see the spread of their losses.
+        train = data.evaluation_batches("train", parts=4) if is_plain else None
         self.curves = Curves(None, loss=loss, train=train, test=test, verbose=False)
         own = {"log_every_n_steps": 0, "use_distributed_sampler": False} if isinstance(data, Splits) else {}
         own |= {"max_epochs": settings.epochs, "num_sanity_val_steps": 0}
@@ -123,14 +101,10 @@ class _Fitting:
 
     def recorder(self, on_epoch: Callable[[], None]) -> Recorder:
         sign = Score.of(vars(self._problem.settings)).sign
-        return Recorder(
-            self.model, self.curves, self.callback, self._arm.is_auto, self._monitor, sign, on_epoch
-        )
+        return Recorder(self._arm, self.model, self.curves, self.callback, self._monitor, sign, on_epoch)
 
     @contextmanager
-    def fitted(
-        self, watchers: list[Callback | None], logger: TensorBoardLogger | None = None
-    ) -> Iterator[None]:
+    def fitted(self, watchers: list[Callback], logger: Logger | None = None) -> Iterator[None]:
         callbacks, options = [self.callback, self.curves, *watchers], self._options
         if self._monitor and self._arm.keeps_best:  # it writes nothing, and tells keep_best what to choose by
             mode = self._problem.settings.monitor_mode or "min"
@@ -138,11 +112,10 @@ class _Fitting:
             options = options | {"enable_checkpointing": True}
         needs_one = logger is None and self.module is self.model
         with scratch_logger() if needs_one else nullcontext(logger or False) as used:
-            self._trainer = Trainer(logger=used, callbacks=list(filter(None, callbacks)), **options)
-            fit(self._trainer, self.module, datamodule=self._data)
-            vars(self.module).update(
-                setup=lambda stage: None, configure_model=lambda: None
-            )  # they build layers
+            self.trainer = Trainer(logger=used, callbacks=list(filter(None, callbacks)), **options)
+            fit(self.trainer, self.module, datamodule=self._data)
+            built = {"setup": lambda stage: None, "configure_model": lambda: None}  # they add layers
+            vars(self.module).update(built)
             yield
             del self.module.setup, self.module.configure_model
 
@@ -152,21 +125,16 @@ class _Fitting:
         for split in self._splits if epoch and epoch.weights else ():
             self.model.load_state_dict(epoch.weights)  # type: ignore[union-attr]
             data = copy.copy(self._data)
-            vars(data)["val_dataloader"] = vars(data)["predict_dataloader"] = partial(
-                data.evaluation_batches, split
-            )
+            data.val_dataloader = data.predict_dataloader = partial(data.evaluation_batches, split)
             if isinstance(self.module, Learner):
-                batches: Any = self._trainer.predict(self.module, datamodule=data)
+                batches: Any = self.trainer.predict(self.module, datamodule=data)
                 predictions[split] = predictions_of(self._data, *map(torch.cat, zip(*batches, strict=True)))
             if self._monitor:
-                logged = self._trainer.validate(self.module, datamodule=data, verbose=False)
+                logged = self.trainer.validate(self.module, datamodule=data, verbose=False)
                 metrics[f"monitor/{split}"] = logged[0][self._monitor]
         kinds = ("loss", "accuracy", "monitor") if self._monitor else ("loss", "accuracy")
-        found = {
-            f"{split}_{kind}": metrics.get(f"{kind}/{split}")
-            for kind in kinds
-            for split in ("train", "val", "test")
-        }
+        pairs = product(kinds, ("train", "val", "test"))
+        found = {f"{split}_{kind}": metrics.get(f"{kind}/{split}") for kind, split in pairs}
         return found | measure_all(self._problem.task, predictions)
 
 

@@ -36,10 +36,8 @@ def expanded(spec: Any) -> Any:
         raise UserError(f"The init_args of {path} must be a mapping, such as {{strength: 0.001}}.")
     if "." not in path:
         path = f"torchreg.schedules.{path}" if path in torchreg.schedules.__all__ else f"torchreg.{path}"
-    return {
-        "class_path": path,
-        "init_args": {k: expanded(v) if k == "penalties" else v for k, v in arguments.items()},
-    }
+    arguments = {key: expanded(value) if key == "penalties" else value for key, value in arguments.items()}
+    return {"class_path": path, "init_args": arguments}
 
 
 def classes_in(spec: Any) -> Iterator[Spec]:
@@ -47,12 +45,6 @@ def classes_in(spec: Any) -> Iterator[Spec]:
         yield spec
     for part in spec.values() if isinstance(spec, dict) else spec if isinstance(spec, list) else ():
         yield from classes_in(part)
-
-
-def namespaces(penalty: Any) -> Iterator[Any]:
-    yield penalty
-    for part in penalty.get("init_args.penalties") or ():
-        yield from namespaces(part)
 
 
 def loaded(path: str) -> type | None:
