@@ -47,6 +47,30 @@ def test_a_point_is_the_mean_over_examples_in_eval_mode_with_no_penalty(tmp_path
     assert drawn(tmp_path / "validation")["gap"] == {3: pytest.approx(validation - train)}
 
 
+@pytest.mark.parametrize(("rows", "read"), [(128, 128), (320, 160)])
+def test_a_large_model_s_train_curve_reads_half_of_a_short_epoch(rows, read):
+    def counted(model, batch):
+        seen.extend(batch[0][:, 0].tolist())
+        return model(batch[0]).mean()
+
+    (model := nn.Linear(1, 1)).ballast = nn.Parameter(torch.zeros(1_000_000))
+    train, seen = [(part,) for part in torch.arange(1.0, rows + 1)[:, None].split(16)], []
+    curves = Curves(model, counted, train=train, validation=[(torch.zeros(4, 1),)])
+    seen.clear()
+    found, sampled = curves.log(0)["train"], torch.tensor([row for row in seen if row])
+    assert len(sampled) == len(sampled.unique()) == read
+    assert found == pytest.approx(model(sampled[:, None]).mean().item())
+    assert sampled.mean() == pytest.approx(rows / 2, rel=0.05)  # from all over the epoch
+
+
+def test_the_callback_draws_the_train_batches_that_it_is_given():
+    other = TRAIN[0], TRAIN[1] + 5
+    curves = torchreg.lightning.Curves(None, train=[other], verbose=False)
+    trainer(curves).fit(module := Validated(), TRAINING, VALIDATION)
+    expected = loss(module.net.eval(), other).item()
+    assert curves.state_dict()["points"][-1]["scores"]["train"]["loss"] == pytest.approx(expected)
+
+
 def test_an_endless_loader_gives_the_same_examples_each_time():
     curves = Curves(network(), loss, train=DataLoader(Stream(), 7), validation=[VAL])
     assert curves.log(0) == curves.log(1)
@@ -202,3 +226,6 @@ def test_a_fault_in_writing_gives_one_warning(fault, tmp_path, monkeypatch):
         curves.log(1), curves.log(2)
     curves.log(3)
     assert len(caught) == 1 and {0, 3} <= set(drawn(tmp_path / "run/validation")["loss"])
+    for position, file in enumerate(sorted((tmp_path / "run/validation").iterdir(), reverse=True)):
+        file.rename(file.with_name(f"events.out.tfevents.{position}"))  # as names of one second may sort
+    assert {0, 3} <= set(drawn(tmp_path / "run/validation")["loss"])

@@ -165,13 +165,17 @@ def _own(tensor: Tensor) -> Tensor:
 
 
 def _move(means: Iterable[Tensor], towards: list[Tensor], share: float) -> None:
-    for mean, toward in zip(means, towards, strict=True):
-        if mean.shape != toward.shape:  # a buffer that grows
-            continue
-        if mean.is_floating_point() or mean.is_complex():
-            mean.lerp_(toward.to(mean, non_blocking=True), share)
-        else:
+    pairs = zip(means, towards, strict=True)
+    alike = []  # one call moves them all, since on an accelerator each call is a launch
+    for mean, toward in (pair for pair in pairs if pair[0].shape == pair[1].shape):  # a buffer may grow
+        if not (mean.is_floating_point() or mean.is_complex()):
             mean.copy_(toward, non_blocking=True)
+        elif (mean.dtype, mean.device) == (toward.dtype, toward.device):
+            alike.append((mean, toward))
+        else:
+            mean.lerp_(toward.to(mean, non_blocking=True), share)
+    if alike:
+        torch._foreach_lerp_([mean for mean, _ in alike], [toward for _, toward in alike], share)
 
 
 def _sample(tensor: Tensor) -> Tensor:
