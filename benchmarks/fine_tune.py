@@ -30,7 +30,10 @@ class _FineTune(LightningModule):
     def __init__(self) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.net = SentenceClassifier()
+        self.net, self.backward_seconds = SentenceClassifier(), 0.0
+
+    def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
+        self.backward_seconds += seconds(loss.backward, self.device)
 
     def training_step(self, batch: Examples) -> Tensor:
         return loss(self.net, batch)
@@ -43,21 +46,23 @@ class _FineTune(LightningModule):
 
 
 def _fit(parts: list[Examples], callbacks: list[Callback], device: torch.device) -> float:
+    """Its time over that of its own backward passes, since a shared machine's speed drifts between runs."""
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
     trainer = Trainer(accelerator=device.type, devices=1, max_epochs=_EPOCHS, callbacks=callbacks, **quiet)  # type: ignore[arg-type]
     train, val = (DataLoader(TensorDataset(*part), _BATCH) for part in parts[:2])
-    return seconds(partial(trainer.fit, _FineTune(), train, val), device)
+    module = _FineTune()
+    return seconds(partial(trainer.fit, module, train, val), device) / module.backward_seconds
 
 
 def fine_tune_table(device: torch.device) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
-    print(f"\n| MiniLM, 150 steps | Plain, s | {' | '.join(list(_CALLBACKS)[1:])} |\n" + "|---" * 4 + "|")
+    print(f"\n| MiniLM, 150 steps | {' | '.join(list(_CALLBACKS)[1:])} |\n" + "|---" * 3 + "|")
     for count in (100, 240):
         parts = sentences(0, _TRAIN, count)
         rounds = [[_fit(parts, make(), device) for make in _CALLBACKS.values()] for _ in range(_ROUNDS)]
         plain, *ours = map(statistics.median, zip(*rounds, strict=True))
         shares = " | ".join(f"{each / plain - 1:.0%}" for each in ours)
-        print(f"| {count} to validate | {plain:.1f} | {shares} |", flush=True)
+        print(f"| {count} to validate | {shares} |", flush=True)

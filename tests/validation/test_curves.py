@@ -47,8 +47,8 @@ def test_a_point_is_the_mean_over_examples_in_eval_mode_with_no_penalty(tmp_path
     assert drawn(tmp_path / "validation")["gap"] == {3: pytest.approx(validation - train)}
 
 
-@pytest.mark.parametrize(("rows", "read"), [(128, 128), (320, 160)])
-def test_a_large_model_s_train_curve_reads_half_of_a_short_epoch(rows, read):
+@pytest.mark.parametrize(("rows", "read"), [(128, 128), (320, 80)])
+def test_a_large_model_s_train_curve_reads_a_quarter_of_a_short_epoch(rows, read):
     def counted(model, batch):
         seen.extend(batch[0][:, 0].tolist())
         return model(batch[0]).mean()
@@ -60,7 +60,7 @@ def test_a_large_model_s_train_curve_reads_half_of_a_short_epoch(rows, read):
     found, sampled = curves.log(0)["train"], torch.tensor([row for row in seen if row])
     assert len(sampled) == len(sampled.unique()) == read
     assert found == pytest.approx(model(sampled[:, None]).mean().item())
-    assert sampled.mean() == pytest.approx(rows / 2, rel=0.05)  # from all over the epoch
+    assert sampled.mean() == pytest.approx(rows / 2, rel=0.15)  # from all over the epoch
 
 
 def test_the_callback_draws_the_train_batches_that_it_is_given():

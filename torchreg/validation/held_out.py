@@ -61,6 +61,8 @@ class HeldOut:
         self.is_whole = not self._summed([not sample.has_all])[0]
         self.left_out = left_out if self.is_whole or self._is_sampled else None  # or the first check tells
         self.counts_tokens = bool(self._summed([any(TOKENS in values for values in scores)])[0])
+        if self._is_sampled and self.is_large and self.examples > _FEW and not self.is_sharded:
+            sample.batches = sample.some(self.examples // 4)  # all would cost a third of a short epoch
         tensors = [t for batch in sample.batches for t in tensors_in(batch.content) if not t.is_sparse]
         # It tells whether two fits had the same data.
         self.digest = sample.examples_read, f"{sum(float(t.real.float().nansum()) for t in tensors):.4g}"
@@ -80,8 +82,6 @@ class HeldOut:
                 if may_stop and not self.sample.has_all:
                     break
         self.examples = self.sample.examples_read
-        if self._is_sampled and self.is_large:  # all of a few would cost a third of each epoch
-            self.sample.limit(max(self.examples // 2, _FEW))
         if is_stream and self.sample.batches_read == _ENDLESS:
             self._limit, self._is_endless, self.examples = _CUT, True, self.examples * _CUT // _ENDLESS
 

@@ -93,15 +93,15 @@ class Sample:
         if (self.batches_read - 1) % self._stride:
             return
         self.batches.append(self._thinned(Batch.of(content, self.batches_read), self._share))
-        self.limit(self._most)
+        self._thin()
         if self.batches[-1].number == self.batches_read and not self._is_held:
             self.batches[-1] = self.batches[-1].put_aside()
 
-    def limit(self, most: int) -> None:
-        """Thins it to so many examples, as far as its batches allow."""
+    def _thin(self) -> None:
+        """To its bounds, as far as its batches allow."""
         while True:
             count, is_heavy = len(self.batches), sum(batch.size for batch in self.batches) > _MOST_BYTES
-            if not (is_heavy or self.examples > most or count > _MOST_BATCHES):
+            if not (is_heavy or self.examples > self._most or count > _MOST_BATCHES):
                 return
             if count < 2 * _FEWEST and any(self._can_cut(batch, 2 * _FEW_ROWS) for batch in self.batches):
                 self._share, self.batches = self._share / 2, [self._thinned(b, 0.5) for b in self.batches]
@@ -138,6 +138,11 @@ class Sample:
                 parts += [batch.rows(rows[a:b]) for a, b in pairwise(ends)] if is_cut else [batch]
             self._parts = {most: generator.sample(parts, len(parts))}
         return self._parts[most]
+
+    def some(self, examples: int, size: int | None = None) -> list[Batch]:
+        """Enough of its `parts` for about so many examples, or all of them."""
+        parts = self.parts(size)
+        return parts[: math.ceil(len(parts) * examples / self.examples)]
 
 
 def _joined(batches: Iterable[Batch]) -> list[Batch]:

@@ -148,8 +148,7 @@ class Validation(HeldOut):
         looked_at = self.looked_at
         if looked_at == self.examples:
             return self.check_at(step)["loss"]
-        parts = self.sample.parts(self.batch_size)
-        return self.mean(self.scored(parts[: -(-len(parts) * looked_at // self.sample.examples)]))["loss"]
+        return self.mean(self.scored(self.sample.some(looked_at, self.batch_size)))["loss"]
 
     def is_due(self, step: int, examples: int) -> bool:
         """Whether a pass over so many examples comes after this step."""
