@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from . import config
-from .api import quietly
 from .errors import UserError
+from .quiet import quietly
 
 STUDIES = ("polynomial", "logistic", "path", "prior", "lipschitz", "certified", "compact")
 
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if options.command == "compare":
             chosen, keys = config.parse_with_keys(rest)
         else:
-            _parser().parse_args(argv)
+            _parser().parse_args(argv)  # which refuses an unknown flag
         with quietly():  # it imports torch, so it waits until the flags are known to be good
             if options.command == "compare":
                 from .training.comparison import run_comparison

@@ -23,7 +23,7 @@ class Loaders(BaseProblem):
     def __init__(
         self, own: OwnData, settings: Settings, factory: Callable[..., Any], offered: dict[str, Any]
     ) -> None:
-        self.settings, self.factory, self.offered, self.note = settings, factory, offered, ""
+        self.settings, self.factory, self.offered = settings, factory, offered
         self._datamodule = own.datamodule or LightningDataModule()
         self.loaders: dict[str, Any] = {split: _single(split, getattr(own, split)) for split in _SPLITS}
         for split in ("test", "val"):

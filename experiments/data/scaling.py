@@ -22,9 +22,6 @@ class Scale(NamedTuple):
         """A gap becomes the mean."""
         return ((values - self.mean) / self.spread.where(self.spread > 0, torch.inf)).nan_to_num(0.0).float()
 
-    def undo(self, values: Tensor) -> Tensor:
-        return values.double() * self.spread + self.mean
-
 
 class Scaling(NamedTuple):
     inputs: Scale

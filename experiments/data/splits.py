@@ -200,7 +200,7 @@ class _TrainingOrder:
 class Splits(LightningDataModule):
     def __init__(self, problem: Problem, seed: int) -> None:
         super().__init__()
-        self.problem = problem
+        self.problem, self._own = problem, problem.source.datamodule or LightningDataModule()
         val, rest = _hold_out(problem.source.val or problem.pool, problem.val_size, seed, 1)
         train = _hold_out(problem.pool, problem.train_size, seed, 2)[0] if problem.source.val else rest
         train = train.subset(torch.arange(len(train))[: problem.settings.train_size])
@@ -220,8 +220,7 @@ class Splits(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Batch]:
         assert self.trainer is not None
         self.order.rank, self.order.ranks = self.trainer.global_rank, self.trainer.world_size
-        if self.problem.source.datamodule is not None:
-            self.problem.source.datamodule.trainer = self.trainer
+        self._own.trainer = self.trainer
         return self._loader("train", self.order)
 
     def val_dataloader(self) -> DataLoader[Batch]:
@@ -235,9 +234,7 @@ class Splits(LightningDataModule):
         return self._loader(split, rows.split(size))
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        own = self.problem.source.datamodule
-        return batch if own is None else own.on_before_batch_transfer(batch, dataloader_idx)
+        return self._own.on_before_batch_transfer(batch, dataloader_idx)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        own = self.problem.source.datamodule
-        return batch if own is None else own.on_after_batch_transfer(batch, dataloader_idx)
+        return self._own.on_after_batch_transfer(batch, dataloader_idx)

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from ..importing import search_current_folder
 from ..training.arms import Arm
 from ..training.models import is_built_in
 from . import report, winner
@@ -20,7 +19,6 @@ def load_comparison(folder: Path, model: Any) -> Comparison:
     if winner.has_model(folder):
         stored = winner.read_description(folder)
         if model is not None or is_built_in(stored["model"]):
-            search_current_folder()
             trained = winner.with_weights(fresh_model(stored, model), folder)
     text = report.text(results, folder, arms).lstrip()
     return Comparison(results["runs"], recommended(results, arms), folder, text, trained)

@@ -183,7 +183,8 @@ def _answers(model: nn.Module, stored: Record, batches: Iterable[Tensor]) -> pd.
     if not outputs.isfinite().all():
         raise UserError("Some values are too far from the training data for the model to give an answer.")
     if not classes:
-        return pd.DataFrame({target: _scale(stored, "targets").undo(outputs[:, 0]).numpy()})
+        mean, spread = _scale(stored, "targets")
+        return pd.DataFrame({target: (outputs[:, 0] * spread + mean).numpy()})
     if outputs.shape[1] == 1:  # a module with its own loss may give one logit
         outputs = nn.functional.pad(outputs, (1, 0))
     chances = outputs[:, : len(classes)].softmax(1).numpy()

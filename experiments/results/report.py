@@ -111,7 +111,7 @@ def text(results: Record, folder: Path, arms: list[Arm]) -> str:
         if tuned := results["tuned"].get(arm.name):
             edge = ", still at the edge of the search" if tuned["at_edge"] else ""
             lines.append(f"{arm.name}: tuned {tuned['knob']} {tuned['value']:g}{edge}")
-    has_a_winner, best = verdict.is_useful(results, ranked), verdict.recommended(results, arms)
+    has_a_winner, best = verdict.is_useful(ranked, score, yardsticks), verdict.recommended(results, arms)
     lines += [*verdict.verdict(ranked, score, yardsticks), *(_kept_model(folder) if has_a_winner else ())]
     plain = [arm.name for arm in arms if not arm.spec][:1]
     penalised = [c for c in ranked if c.arm.spec and (c.arm.keeps_best or not is_off(results, c.arm))]

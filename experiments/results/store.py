@@ -1,4 +1,4 @@
-"""The output folder of a comparison. A finished run is on disk before the next one starts."""
+"""The output folder of a comparison. Each run is written as soon as it has finished."""
 
 import hashlib
 import json
@@ -91,8 +91,7 @@ class Store:
     ) -> None:
         """Under DDP, each rank keeps the results in memory and only the first one `writes`."""
         self.config, self.examples, self.writes = json.loads(json.dumps(config)), examples, writes
-        self.folder = folder
-        self._file = self.folder / "results.json"
+        self.folder, self._file = folder, folder / "results.json"
         self.results = self._read()
 
     def _read(self) -> dict[str, Any]:
@@ -144,8 +143,19 @@ class Store:
                 self.save()
             yield
 
+    @property
+    def finished(self) -> int:
+        return len(self.results["runs"]) + len(self.results["trials"])
+
     def find(self, kind: str, **keys: Any) -> dict[str, Any] | None:
-        return next((record for record in self.results[kind] if keys.items() <= record.items()), None)
+        """None if it is yet to be trained."""
+        found = next((record for record in self.results[kind] if keys.items() <= record.items()), None)
+        if found is None and self.is_earlier:
+            raise UserError(
+                f"{self.folder} is unfinished, and an earlier release split and ranked otherwise. Its runs "
+                "stay in results.json. Choose another --out."
+            )
+        return found
 
     def add(self, kind: str, record: dict[str, Any]) -> dict[str, Any]:
         self.results[kind].append(record)

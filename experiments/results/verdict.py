@@ -82,13 +82,16 @@ def _has_more(arm: Arm, arms: list[Arm]) -> bool:
     return has_rivals or all(other.spec for other in arms)
 
 
+def is_useful(ranked: list[Candidate], score: Score, yardsticks: Sequence[Entry]) -> bool:
+    """Whether the first arm beats the constant."""
+    constants = [each for each in yardsticks if each.label == "constant"]
+    return bool(ranked) and all(score.sign * (ranked[0].mean - each.mean) < 0 for each in constants)
+
+
 def recommended(results: Record, arms: list[Arm]) -> str | None:
-    ranked = ranking(results, arms)
-    return ranked[0].arm.name if is_useful(results, ranked) and not _tied_with(ranked) else None
-
-
-def is_useful(results: Record, ranked: list[Candidate]) -> bool:
-    return _beats_the_constant(ranked, Score.of(results["config"]), ranked_yardsticks(results))
+    ranked, score = ranking(results, arms), Score.of(results["config"])
+    is_clear = is_useful(ranked, score, ranked_yardsticks(results)) and not _tied_with(ranked)
+    return ranked[0].arm.name if is_clear else None
 
 
 def _tied_with(ranked: list[Candidate]) -> Candidate | None:
@@ -97,11 +100,6 @@ def _tied_with(ranked: list[Candidate]) -> Candidate | None:
     rival = next((each for each in others if not each.arm.spec), next(iter(others), None))
     is_tied = rival and len(best.values) > 1 and abs(best.mean - rival.mean) <= max(best.spread, rival.spread)
     return rival if is_tied else None
-
-
-def _beats_the_constant(ranked: list[Candidate], score: Score, yardsticks: Sequence[Entry]) -> bool:
-    constants = [each for each in yardsticks if each.label == "constant"]
-    return bool(ranked) and all(score.sign * (ranked[0].mean - each.mean) < 0 for each in constants)
 
 
 def ranking(results: Record, arms: list[Arm]) -> list[Candidate]:
@@ -129,7 +127,7 @@ def verdict(ranked: list[Candidate], score: Score, yardsticks: Sequence[Entry] =
     if not ranked:
         return ["No arm finished on every seed, so there is none to recommend."]
     best, lines = ranked[0], _against_yardsticks(ranked[0], yardsticks, score)
-    if not _beats_the_constant(ranked, score, yardsticks):
+    if not is_useful(ranked, score, yardsticks):
         return [*lines, "No network is recommended."]
     if tied := _tied_with(ranked):
         lead, spread = best.against(tied)

@@ -90,9 +90,7 @@ def run(lab: Lab) -> tuple[Figure, dict[str, Any]]:
 
 def _draw(runs: list[dict[str, Any]]) -> Figure:
     figure, axes = panels(len(_ARMS), len(_ARMS), (2.9, 3.0), sharey=True)
-    figure.suptitle(
-        f"Digits, over {len(_SEEDS)} seeds. The true accuracy at a radius lies between the two lines."
-    )
+    figure.suptitle(f"Digits, {len(_SEEDS)} seeds. The true accuracy at a radius lies between the two lines.")
     for axis, arm in zip(axes, _ARMS, strict=True):
         own = [run for run in runs if run["arm"] == arm]
         band(axis, _RADII, 100 * np.array([run["accuracy"] for run in own]), "grey", "survives an attack")

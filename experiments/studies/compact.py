@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import count, islice
 from typing import Any
 
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor, nn
+from torch import nn
 
 import torchreg
 
@@ -37,22 +38,18 @@ class Trial:
         torch.manual_seed(self.seed)
         return network(share).to(self.train[0].device)
 
-    def _batches(self) -> Iterator[Tensor]:
-        generator = torch.Generator().manual_seed(self.seed)
-        while True:
-            order = torch.randperm(len(self.train[0]), generator=generator).to(self.train[0].device)
-            yield from order.split(_BATCH)[:-1]
-
     def fit(self, model: nn.Module, steps: range, hook: Callable[..., object] = lambda *_: None) -> nn.Module:
+        (x, y), generator = self.train, torch.Generator().manual_seed(self.seed)
+        epochs = (torch.randperm(len(x), generator=generator).to(x.device) for _ in count())
+        batches = (rows for order in epochs for rows in order.split(_BATCH)[:-1])
         optimizer = torch.optim.Adam(channels_last(model).train().parameters(), _LR)
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(steps))
         hook(model, optimizer)
-        for step, rows in zip(range(steps.stop), self._batches(), strict=False):
-            if step in steps:
-                optimizer.zero_grad()
-                nn.functional.cross_entropy(model(self.train[0][rows]), self.train[1][rows]).backward()
-                optimizer.step()
-                decay.step()
+        for rows in islice(batches, steps.start, steps.stop):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+            optimizer.step()
+            decay.step()
         return model
 
     def lasso(self, fraction: float) -> nn.Module:

@@ -2,15 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning import LightningDataModule, LightningModule, Trainer
 from torch import Tensor, nn
-
-from torchreg.lightning import Constrain, Regularize
 
 from .. import config
 from ..data import load_source
@@ -29,7 +27,7 @@ class Recipe:
     loss: Callable[..., Tensor]
     optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
     steps: int
-    measure: Callable[[Any], dict[str, float]] = field(default=lambda model: {})
+    measure: Callable[[Any], dict[str, float]] = lambda model: {}
     measure_at: Collection[int] = ()  # besides the last step
     cosine_decay: bool = False
     runs_the_model: bool = False  # then `loss` takes the model, the inputs and the targets
@@ -67,9 +65,9 @@ class Lab:
     data_dir: Path = Path("data")
     device: str = "cpu"
 
-    def fit(self, label: str, model: nn.Module, recipe: Recipe, callback: Callback | None = None) -> History:
+    def fit(self, label: str, model: nn.Module, recipe: Recipe, callback: Any = None) -> History:
         """Trains the model in place, with its events under `label`."""
-        if isinstance(callback, Regularize | Constrain):
+        if callback is not None:
             callback.verbose = False
         trainer = Trainer(
             logger=Logger(self.folder / label),

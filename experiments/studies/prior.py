@@ -14,7 +14,7 @@ import torchreg
 from torchreg.lightning import Constrain, Regularize
 
 from ..data.builtin import DIABETES_FEATURES, diabetes
-from ..data.splits import Splits
+from ..data.splits import Problem, Splits
 from ..results.plots import panels
 from ..training.models import build_model
 from .lab import Lab, Recipe, linear_model, noisy_digits
@@ -29,8 +29,7 @@ _LINEAR_STEPS = 1500
 _EDGES = torch.linspace(-1.5, 1.5, 76)
 
 
-def _network(lab: Lab, name: str, penalty: torchreg.Penalty) -> dict[str, Any]:
-    problem = noisy_digits()
+def _network(lab: Lab, name: str, problem: Problem, penalty: torchreg.Penalty) -> dict[str, Any]:
     model, adam = build_model(problem, 0), partial(torch.optim.Adam, lr=problem.settings.lr)
     recipe = Recipe(Splits(problem, 0), F.cross_entropy, adam, 500)
     warm_up = torchreg.schedules.Linear(0, 1, steps=100)
@@ -60,11 +59,11 @@ def _three_views(lab: Lab, name: str, penalty: torchreg.Penalty, prior: Distribu
 
 
 def run(lab: Lab) -> tuple[Figure, dict[str, Any]]:
-    runs, sizes = [], {"network": noisy_digits().train_size, "linear": len(diabetes()[0])}
+    runs, digits = [], noisy_digits()
     for name, (kind, penalty_for) in _PRIORS.items():
         wide, narrow = _NETWORK_WIDTHS[name], _LINEAR_WIDTHS[name]
-        network = _network(lab, name, penalty_for(wide, sizes["network"]))
-        linear = _three_views(lab, name, penalty_for(narrow, sizes["linear"]), kind(0.0, narrow))
+        network = _network(lab, name, digits, penalty_for(wide, digits.train_size))
+        linear = _three_views(lab, name, penalty_for(narrow, len(diabetes()[0])), kind(0.0, narrow))
         runs.append({"arm": name, "network": network | {"width": wide}, "linear": linear | {"width": narrow}})
     return _draw(runs), {"bin_edges": _EDGES.tolist(), "runs": runs}
 

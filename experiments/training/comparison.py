@@ -5,12 +5,14 @@ import os
 import statistics
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
 import torch
+from joblib import Parallel, delayed
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from torch.nn.parameter import is_lazy
@@ -20,6 +22,7 @@ from ..data.problem import BaseProblem
 from ..data.splits import Problem
 from ..errors import UserError
 from ..importing import search_current_folder
+from ..quiet import quietly
 from ..results import plots, report, winner
 from ..results.board import write_means
 from ..results.outcome import Comparison
@@ -34,6 +37,7 @@ from .yardsticks import yardsticks
 
 _OUR_OPTIMIZER = ("optimizer", "lr", "lr_decay")
 _TINY = 5e6  # inputs × parameters; below this, waking a second thread costs more than it saves
+_WORTH_WORKERS, _MOST_WORKERS = 15_000, 4  # steps in all, since each process takes seconds to start
 
 
 def run_comparison(
@@ -51,8 +55,12 @@ def run_comparison(
     settings = problem.settings
     options = preflight.trainer_options(problem)
     sample = preflight.checked_model(problem)
-    size, own_steps = sum(p.numel() for p in sample.parameters() if not is_lazy(p)), has_own_steps(sample)
+    own_steps, workers = has_own_steps(sample), 1
+    size = sum(p.numel() for p in sample.parameters() if not is_lazy(p))
     if math.prod(problem.input_shape or (64,)) * size < _TINY:
+        # The idle cores can take other runs. The user's own code and options stay in this process.
+        if isinstance(problem, Problem) and problem.source.in_memory and not (problem.factory or options):
+            workers = min(torch.get_num_threads(), _MOST_WORKERS)
         torch.set_num_threads(1)
     for key in keys & set(_OUR_OPTIMIZER) if own_steps else ():
         raise UserError(f"{settings.model} makes its own optimizers, so {key} has no effect. Leave it out.")
@@ -69,12 +77,12 @@ def run_comparison(
         rivals = yardsticks(problem)
     with store.opened():
         store.results["yardsticks"] = rivals or []
-        if done := len(store.results["runs"]) + len(store.results["trials"]):
-            console.print(f"{store.folder} has {done} finished runs, which are kept.")
+        if store.finished:
+            console.print(f"{store.folder} has {store.finished} finished runs, which are kept.")
             if store.is_earlier:
                 console.print("They are an earlier release's, of the data and code as they were then.")
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-            arms = _Runner(problem, options, store, progress).run_all(arms)
+            arms = _Runner(problem, options, store, progress).run_all(arms, workers)
         ranked = ranking(store.results, arms)
         if first_rank:
             winner.crown(store.folder, problem, ranked)
@@ -119,27 +127,34 @@ def _draw(store: Store, arms: list[Arm]) -> None:
         plots.strengths(store.results).savefig(store.folder / "strengths.png")
 
 
+@dataclass
 class _Runner:
-    def __init__(
-        self, problem: BaseProblem, options: dict[str, Any], store: Store, progress: Progress
-    ) -> None:
-        self.problem, self.options, self.store, self.progress = problem, options, store, progress
-        self.settings = problem.settings
-        self.task = progress.add_task("")
-        self.done = self.planned = 0
+    problem: BaseProblem
+    options: dict[str, Any]
+    store: Store
+    progress: Progress
 
-    def run_all(self, arms: list[Arm]) -> list[Arm]:
+    def run_all(self, arms: list[Arm], workers: int) -> list[Arm]:
         """Returns the arms as they ran, with their tuned values."""
-        tuned = [arm for arm in arms if arm.knob and self.settings.tune]
-        trials = len(tuned) * len(self.settings.tune_seeds) * tuning.FIRST_TRIALS
-        self.planned = len(arms) * len(self.settings.seeds) + trials
+        settings, store, self.task = self.problem.settings, self.store, self.progress.add_task("")
+        tuned = [arm for arm in arms if arm.knob and settings.tune]
+        trials = len(tuned) * len(settings.tune_seeds) * tuning.FIRST_TRIALS
+        self.planned = len(arms) * len(settings.seeds) + trials
         arms = [self._tune(arm) if arm in tuned else arm for arm in arms]
-        for seed in self.settings.seeds:
-            for arm in arms:
-                if not self.store.find("runs", arm=arm.name, seed=seed):
-                    folder = self.store.fresh_run_folder(arm.name, seed)
-                    self.store.add("runs", self._train(arm, seed, f"{arm.name}, seed {seed}", folder))
-                self.done += 1
+        runs = [
+            (arm, seed, store.fresh_run_folder(arm.name, seed).resolve())
+            for seed, arm in product(settings.seeds, arms)
+            if not store.find("runs", arm=arm.name, seed=seed)
+        ]
+        results: Iterator[dict[str, Any]] = starmap(self._train, runs)
+        steps = len(runs) * settings.epochs * store.examples["train"] / (self.problem.batch_size or 1)
+        if workers > 1 and steps > _WORTH_WORKERS:
+            # With these, a killed comparison's workers are gone within seconds.
+            pool = Parallel(workers, return_as="generator", pre_dispatch=workers, idle_worker_timeout=5)
+            results = pool(delayed(_train_alone)(self.problem, *run) for run in runs)
+        for arm, seed, _ in runs:
+            self._announce(f"{arm.name}, seed {seed}")
+            store.add("runs", next(results))
         return arms
 
     def _tune(self, arm: Arm) -> Arm:
@@ -155,30 +170,33 @@ class _Runner:
         key = f"val_{score.kind}"
         if arm.knob in ("dropout", "label_smoothing") and value >= 1:
             return math.inf
-        for seed in self.settings.tune_seeds:
+        for seed in self.problem.settings.tune_seeds:
             keys: dict[str, Any] = {"arm": arm.name, "value": value, "seed": seed}
             trial = self.store.find("trials", **keys)
             if trial is None:
                 with warnings.catch_warnings():
                     # Too strong is part of the search.
                     warnings.filterwarnings("ignore", ".*has (zeroed|flattened)")
-                    label = f"{arm.name}, {arm.knob} {value:g}, seed {seed}"
-                    run = self._train(arm.tuned(value), seed, label, None)
+                    self._announce(f"{arm.name}, {arm.knob} {value:g}, seed {seed}")
+                    run = self._train(arm.tuned(value), seed, None)
                 run = run if arm.has_a_goal or run["status"] != "finished" else run["best"]
                 trial = self.store.add("trials", keys | {"val_loss": run["val_loss"], key: run[key]})
             losses.append(math.inf if trial[key] is None else score.sign * trial[key])
-            self.done += 1
         return statistics.fmean(losses)
 
-    def _train(self, arm: Arm, seed: int, label: str, folder: Path | None) -> dict[str, Any]:
-        if self.store.is_earlier:
-            raise UserError(
-                f"{self.store.folder} is unfinished, and an earlier release split and ranked otherwise. Its "
-                "runs stay in results.json. Choose another --out."
-            )
-        self.planned = max(self.planned, self.done + 1)
-        self.progress.update(self.task, description=label, completed=self.done, total=self.planned)
+    def _announce(self, label: str) -> None:
+        done = self.store.finished
+        self.planned = max(self.planned, done + 1)
+        self.progress.update(self.task, description=label, completed=done, total=self.planned)
         if self.progress.disable:  # in a log file, a line per run stands in for the bar
-            self.progress.console.print(f"[{self.done + 1}/{self.planned}] {label}")
-        advance = partial(self.progress.advance, self.task, 1 / self.settings.epochs)
+            self.progress.console.print(f"[{done + 1}/{self.planned}] {label}")
+
+    def _train(self, arm: Arm, seed: int, folder: Path | None) -> dict[str, Any]:
+        advance = partial(self.progress.advance, self.task, 1 / self.problem.settings.epochs)
         return train(self.problem, arm, seed, self.options, folder, advance)
+
+
+def _train_alone(problem: BaseProblem, arm: Arm, seed: int, folder: Path) -> dict[str, Any]:
+    with quietly():
+        torch.set_num_threads(1)
+        return train(problem, arm, seed, {}, folder, lambda: None)

@@ -3,10 +3,8 @@
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -49,13 +47,6 @@ class EpochLogger(Logger):
         for tag, value in final.items():
             self.experiment.add_scalar(tag, value, run["epochs"])
         self.finalize("success")
-
-
-@contextmanager
-def scratch_logger() -> Iterator[Logger]:
-    """For a run that keeps nothing, since a module's own callbacks and logging may need a logger."""
-    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        yield Logger(Path(scratch))
 
 
 def with_cosine_decay(optimizer: torch.optim.Optimizer, steps: int) -> dict[str, Any]:

@@ -5,10 +5,11 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from ..errors import UserError
 from ..results.verdict import Score
 from ..results.winner import keep_candidate
 from .arms import Arm
-from .events import QUIET, EpochLogger, Logger, fit, scratch_logger
+from .events import QUIET, EpochLogger, Logger, fit
 from .learner import Learner, predictions_of
 from .measures import measure_all
 from .models import add_dropout, build_model, has_own_steps
@@ -110,8 +111,9 @@ class _Fitting:
             mode = self._problem.settings.monitor_mode or "min"
             callbacks.append(ModelCheckpoint(monitor=self._monitor, mode=mode, save_top_k=0))
             options = options | {"enable_checkpointing": True}
-        needs_one = logger is None and self.module is self.model
-        with scratch_logger() if needs_one else nullcontext(logger or False) as used:
+        with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            # A module's own callbacks and logging may need one, though this run keeps nothing.
+            used = logger or (self.module is self.model and Logger(Path(scratch)))
             self.trainer = Trainer(logger=used, callbacks=list(filter(None, callbacks)), **options)
             fit(self.trainer, self.module, datamodule=self._data)
             built = {"setup": lambda stage: None, "configure_model": lambda: None}  # they add layers

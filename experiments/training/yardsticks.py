@@ -43,8 +43,7 @@ def _for_seed(splits: Splits, seed: int) -> Iterator[Run]:
     for name, predictors in candidates.items():
         tried = [(predict, _scores(splits, "val", val, predict)) for predict in predictors]
         best, scores = min(tried, key=lambda trial: score.sign * trial[1][f"val_{score.kind}"])
-        scores |= _scores(splits, "test", test, best)
-        yield {"name": name, "seed": seed, **scores}
+        yield {"name": name, "seed": seed} | scores | _scores(splits, "test", test, best)
 
 
 def _whole(splits: Splits, split: str) -> Batch:

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.hooks.ranks import HAS_CUDA
 from torchreg_experiments.cli import main
+from torchreg_experiments.training import comparison
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "torchreg_experiments", "compare", "--seeds=[0]"]
@@ -39,6 +40,19 @@ def test_a_killed_and_continued_comparison_equals_an_unbroken_one(compare, capsy
     torch.testing.assert_close(torch.load("out/model.pt"), torch.load("unbroken/model.pt"), rtol=0, atol=0)
     assert finished == {path: path.stat().st_mtime_ns for path in Path("out/l1/seed-0").rglob("events.*")}
     assert len(EventAccumulator("out/spectral/seed-0").Reload().Scalars("loss/test")) == 15
+
+
+@pytest.mark.slow
+def test_a_tiny_model_s_runs_share_the_cores_and_equal_those_of_one_process(compare, monkeypatch, request):
+    flags = ["--only=[none,l1,auto]", "--seeds=[0,1]"]
+    alone = compare(*flags, out="alone")
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    monkeypatch.setattr(comparison, "_WORTH_WORKERS", 0)
+    monkeypatch.setattr(comparison._Runner, "_train", lambda *_: pytest.fail("It trained in this process."))
+    assert compare(*flags) == alone
+    torch.testing.assert_close(torch.load("out/model.pt"), torch.load("alone/model.pt"), rtol=0, atol=0)
+    assert len(EventAccumulator("out/l1/seed-1").Reload().Scalars("loss/test")) == 2
 
 
 def test_a_folder_in_use_is_refused(compare, refusal):

@@ -101,6 +101,23 @@ def test_the_report(train, validation, verdict):
     assert f"lowest at step {10 * validation.index(min(validation))}," in curves.report()
 
 
+@pytest.mark.parametrize(
+    ("shift", "last_noise", "verdict"),
+    [(0, 1e-5, "overfits"), (1, 1e-5, "different from the start"), (0, 0.03, "different from the start")],
+)
+def test_a_quick_learner_s_early_gap_is_no_shift(shift, last_noise, verdict):
+    """The losses are those of an MLP on 300 digits, which ends with every one of them memorised."""
+    losses = [(1.401, 1.554), (0.427, 0.565), (0.079, 0.193), (0.006, 0.137), (0.001, 0.151), (0.0, 0.16)]
+    points = [
+        {"step": step, "scores": {"train": {"loss": train}, "validation": {"loss": validation + shift}}}
+        for step, (train, validation) in enumerate(losses)
+    ]
+    points[0]["scores"]["noise"], points[-1]["scores"]["noise"] = {"gap": 0.04}, {"gap": last_noise}
+    curves = Curves(network(), loss, train=[TRAIN], validation=[VAL])
+    curves.load_state_dict({"format": 1, "points": points})
+    assert verdict in curves.report()
+
+
 def test_a_resume_replaces_the_points_that_are_trained_again(tmp_path):
     first = Curves(model := network(), loss, tmp_path, train=[TRAIN], validation=[VAL])
     first.log(1)

@@ -14,6 +14,7 @@ _RISE, _FALLING = 0.02, 0.02
 _WIDE, _LEAST_WIDE = 0.08, 0.01  # a gap, where its noise is not known and where it is
 _CLEAR = 3  # standard errors
 _EARLY = 0.8  # of the last gap; a quick learner has opened much of it by the first point
+_MEMORISED, _SMALL = 0.1, 0.5  # of the train losses' first spread; of the fall, for the first gap
 
 
 class Point(NamedTuple):
@@ -33,6 +34,11 @@ class Point(NamedTuple):
     @property
     def gap(self) -> float:
         return self.validation - self.train
+
+    @property
+    def noise(self) -> float | None:
+        """The gap's standard error, from the spread of the train losses."""
+        return self.scores.get("noise", {}).get("gap")
 
     @property
     def is_finite(self) -> bool:
@@ -132,8 +138,7 @@ def _diagnosis(points: list[Point]) -> str | None:
     """None if the model overfits."""
     first, last, best = points[0], points[-1], min(points, key=lambda point: point.validation)
     fall = max(_fall([point.train for point in points]), _fall([point.validation for point in points]))
-    noise = last.scores.get("noise", {}).get("gap")
-    wide = _WIDE * fall if noise is None else max(_LEAST_WIDE * fall, _CLEAR * noise)
+    wide = _WIDE * fall if last.noise is None else max(_LEAST_WIDE * fall, _CLEAR * last.noise)
     has_risen, rise = _has_risen(points, fall), last.validation - best.validation
     if has_risen and last.train - best.train > rise / 2:
         return "Both losses have risen. Lower the learning rate or the penalty."
@@ -144,7 +149,9 @@ def _diagnosis(points: list[Point]) -> str | None:
             "The validation loss is below the train loss. Augmentation of the training data is the likely "
             "cause: give Curves that data without it. If there is none, the validation data is easier."
         )
-    if last.gap > wide and first.gap < _EARLY * last.gap:
+    # Once every training example is fitted alike, a small early gap shows only that it began early.
+    is_memorised = last.noise is not None and last.noise < _MEMORISED * (first.noise or 0)
+    if last.gap > wide and (first.gap < _EARLY * last.gap or (is_memorised and first.gap < _SMALL * fall)):
         return None
     if last.gap > wide:
         return (
