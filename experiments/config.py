@@ -90,10 +90,6 @@ class Settings:
         ignored = ["out", "data_dir", "only", *(k for k in _ADDED_AFTER_FORMAT_1 if not getattr(self, k))]
         return {key: value for key, value in asdict(self).items() if key not in ignored}
 
-    @property
-    def has_default_arms(self) -> bool:
-        return self.arms == read_default_arms() and not self.only
-
 
 class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:

@@ -68,8 +68,7 @@ def _one_run(lab: Lab, arm: str, seed: int) -> dict[str, Any]:
     model = _orthogonal() if arm == "orthogonal MaxMin" else dense(_WIDTHS)
     own: Any = {"CertifiedLoss": torchreg.CertifiedLoss(RADIUS), "orthogonal MaxMin": _by_hand}.get(arm)
     adam = partial(torch.optim.Adam, lr=1e-2, fused=True)
-    recipe = Recipe(batches, own or F.cross_entropy, adam, _STEPS, cosine_decay=True)
-    recipe.runs_the_model = own is not None
+    recipe = Recipe(batches, own or F.cross_entropy, adam, _STEPS, cosine_decay=True, runs_model=bool(own))
     penalty = Regularize(torchreg.Lipschitz(input_shape=x.shape[1:], target=_TARGET))
     lab.fit(f"{arm}/seed-{seed}", model, recipe, penalty if arm == "Lipschitz" else None)
     for layer in model.eval():

@@ -30,7 +30,7 @@ class Recipe:
     measure: Callable[[Any], dict[str, float]] = lambda model: {}
     measure_at: Collection[int] = ()  # besides the last step
     cosine_decay: bool = False
-    runs_the_model: bool = False  # then `loss` takes the model, the inputs and the targets
+    runs_model: bool = False  # then `loss` takes the model, the inputs and the targets
 
 
 class _Subject(LightningModule):
@@ -40,7 +40,7 @@ class _Subject(LightningModule):
         self.history: History = {}
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
-        given = (self.model, *batch) if self.recipe.runs_the_model else (self.model(batch[0]), batch[1])
+        given = (self.model, *batch) if self.recipe.runs_model else (self.model(batch[0]), batch[1])
         loss = self.recipe.loss(*given)
         if (self.global_step + 1) % self.trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
             self.log("loss/batch", loss)

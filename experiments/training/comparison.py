@@ -3,12 +3,14 @@
 import math
 import os
 import statistics
+import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product, starmap
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import torch
@@ -149,9 +151,8 @@ class _Runner:
         results: Iterator[dict[str, Any]] = starmap(self._train, runs)
         steps = len(runs) * settings.epochs * store.examples["train"] / (self.problem.batch_size or 1)
         if workers > 1 and steps > _WORTH_WORKERS:
-            # With these, a killed comparison's workers are gone within seconds.
-            pool = Parallel(workers, return_as="generator", pre_dispatch=workers, idle_worker_timeout=5)
-            results = pool(delayed(_train_alone)(self.problem, *run) for run in runs)
+            jobs = (delayed(_train_alone)(os.getpid(), self.problem, *run) for run in runs)
+            results = Parallel(workers, return_as="generator", idle_worker_timeout=5)(jobs)
         for arm, seed, _ in runs:
             self._announce(f"{arm.name}, seed {seed}")
             store.add("runs", next(results))
@@ -196,7 +197,13 @@ class _Runner:
         return train(self.problem, arm, seed, self.options, folder, advance)
 
 
-def _train_alone(problem: BaseProblem, arm: Arm, seed: int, folder: Path) -> dict[str, Any]:
+def _train_alone(parent: int, problem: BaseProblem, arm: Arm, seed: int, folder: Path) -> dict[str, Any]:
+    def end_with_the_parent() -> None:  # a worker would outlive one that is killed
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    Thread(target=end_with_the_parent, daemon=True).start()
     with quietly():
         torch.set_num_threads(1)
         return train(problem, arm, seed, {}, folder, lambda: None)

@@ -106,7 +106,7 @@ def checked_arms(
             if arm.reads_the_graph and problem.input_shape is None:
                 reason = "It needs a model of one float tensor. Give it an input_shape if this is one."
             is_optional = arm.reads_the_graph or arm.chooses or own_steps
-            if not (settings.has_default_arms and is_optional):
+            if not (is_optional and settings.arms == defaults and not settings.only):
                 raise UserError(f"In the arm {name!r}: {reason}") from None
             notes.append(f"The {name} arm is left out. {reason.split('. ')[0].rstrip('.')}.")
         else:

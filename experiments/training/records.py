@@ -42,7 +42,6 @@ class Recorder(Callback):
     callback: Regularize | Constrain | KeepBest | None
     monitor: str | None
     sign: int  # makes a better score the lower one
-    on_epoch: Callable[[], None]
 
     def __post_init__(self) -> None:
         self.history: dict[str, list[float]] = {}
@@ -104,7 +103,6 @@ class Recorder(Callback):
                 trainer.logger.experiment.add_scalar(tag.removeprefix("logged/"), value, self.epochs)
             if self.epochs % max(1, (trainer.max_epochs or 0) // _HISTOGRAMS) == 0:
                 log_histograms(trainer.logger, self.model, self.epochs)
-        self.on_epoch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._of_training = self._of_training or set(trainer.callback_metrics)

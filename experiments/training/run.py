@@ -43,9 +43,9 @@ def train(
 ) -> Run:
     """Without a folder this is a tuning trial, which keeps nothing and never sees the test set."""
     fitting, settings = _Fitting(problem, arm, seed, options, has_test=folder is not None), problem.settings
-    recorder = fitting.recorder(on_epoch)
+    recorder, progress = fitting.recorder, LambdaCallback(on_train_epoch_end=lambda *_: on_epoch())
     logger = None if folder is None else EpochLogger(folder)
-    with fitting.fitted([recorder], logger):
+    with fitting.fitted(progress, logger):
         run = recorder.record(seed, fitting.scores)
     if logger is not None:
         # The user's own module has its own rate.
@@ -64,7 +64,7 @@ def try_a_step(problem: BaseProblem, arm: Arm, options: dict[str, Any]) -> nn.Mo
     fitting = _Fitting(problem, arm, 0, alone | brief, has_test=False)
     stop = LambdaCallback(on_train_batch_end=lambda trainer, *others: setattr(trainer, "should_stop", True))
     # A real run gives its warnings, and one step reaches no goal.
-    with warnings.catch_warnings(action="ignore"), fitting.fitted([stop, fitting.recorder(lambda: None)]):
+    with warnings.catch_warnings(action="ignore"), fitting.fitted(stop):
         fitting.module.trainer = None
     return fitting.model
 
@@ -99,14 +99,12 @@ class _Fitting:
         own = {"log_every_n_steps": 0, "use_distributed_sampler": False} if isinstance(data, Splits) else {}
         own |= {"max_epochs": settings.epochs, "num_sanity_val_steps": 0}
         self._options: dict[str, Any] = QUIET | own | options
-
-    def recorder(self, on_epoch: Callable[[], None]) -> Recorder:
-        sign = Score.of(vars(self._problem.settings)).sign
-        return Recorder(self._arm, self.model, self.curves, self.callback, self._monitor, sign, on_epoch)
+        sign = Score.of(vars(settings)).sign
+        self.recorder = Recorder(arm, model, self.curves, self.callback, self._monitor, sign)
 
     @contextmanager
-    def fitted(self, watchers: list[Callback], logger: Logger | None = None) -> Iterator[None]:
-        callbacks, options = [self.callback, self.curves, *watchers], self._options
+    def fitted(self, watcher: Callback, logger: Logger | None = None) -> Iterator[None]:
+        callbacks, options = [self.callback, self.curves, watcher, self.recorder], self._options
         if self._monitor and self._arm.keeps_best:  # it writes nothing, and tells keep_best what to choose by
             mode = self._problem.settings.monitor_mode or "min"
             callbacks.append(ModelCheckpoint(monitor=self._monitor, mode=mode, save_top_k=0))

@@ -164,6 +164,7 @@ def test_arms_that_never_acted_say_so_and_a_tie_recommends_nothing():
     assert result.best is None and "No arm is recommended" in result.text
 
 
+@pytest.mark.slow
 def test_the_ranked_epoch_comes_after_the_penalty_began(compare):
     noise = np.random.default_rng(0).normal(size=(200, 21))
     pd.DataFrame(noise).add_prefix("x").to_csv("table.csv", index=False)

@@ -163,6 +163,7 @@ def test_precision_is_a_flag(compare, device):
             assert run["test_loss"] != loss, precision
 
 
+@pytest.mark.slow
 def test_tuning_chooses_on_validation_and_reports_on_fresh_seeds(compare, capsys):
     results = compare("--tune", "--only=[none,l2]", "--tune-seeds=[7]")
     best = min(results["trials"], key=lambda trial: trial["val_loss"])

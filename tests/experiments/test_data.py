@@ -95,6 +95,7 @@ def test_offline_says_where_to_put_the_files(refusal, monkeypatch, name, file):
 
 
 @pytest.mark.parametrize("regression", [False, True])
+@pytest.mark.slow
 def test_the_users_own_model_and_datamodule(compare, regression):
     own = (
         "--model=mine.Net",
@@ -121,6 +122,7 @@ def test_regression_on_diabetes_beats_the_mean(compare):
     assert run["train_loss"] < 0.6
 
 
+@pytest.mark.slow
 def test_a_torchvision_model_takes_small_grey_images(compare):
     write_images(Path("photos"))
     flags = "--model=squeezenet1_1", "--only=[l2]", "--epochs=1", "--train-size=8", "--val-size=8"

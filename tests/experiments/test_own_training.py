@@ -65,6 +65,7 @@ def test_a_monitor_decides_tuning_stopping_and_the_table(compare, refusal, capsy
     assert "with the best val_acc" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_default_arms_find_their_own_strength_on_dict_batches(compare, capsys):
     results = compare("--model=mine.MultiLabel")
     assert "The lipschitz arm is left out" in capsys.readouterr().out

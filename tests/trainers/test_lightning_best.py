@@ -40,6 +40,7 @@ def in_file(path):
     return torch.load(path)["state_dict"]
 
 
+@pytest.mark.slow
 def test_the_manual_s_project_runs_through_the_cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path), monkeypatch.setattr(sys, "argv", ["train.py"])
     Path("config.yaml").write_text(next(b for b in blocks(ROOT / "docs/recipes.md", "yaml") if "val_f1" in b))
@@ -297,6 +298,7 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["loss", "f1", "error"])
+@pytest.mark.slow
 def test_under_ddp(name, ranks):
     (weights, path, score), other = (each[name] for each in ranks)
     assert_close([weights, weights], [other[0], in_file(path)], atol=0, rtol=0)

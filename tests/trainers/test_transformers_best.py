@@ -48,6 +48,7 @@ def assert_in_its_best_checkpoint(fitter):
     assert_close(stored, dict(fitter.model.state_dict()), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_manual_s_recipe(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(
