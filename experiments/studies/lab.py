@@ -39,8 +39,11 @@ class _Subject(LightningModule):
         self.model, self.recipe = model, recipe
         self.history: History = {}
 
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.model(inputs)
+
     def training_step(self, batch: Batch, index: int) -> Tensor:
-        given = (self.model, *batch) if self.recipe.runs_model else (self.model(batch[0]), batch[1])
+        given = (self.model, *batch) if self.recipe.runs_model else (self(batch[0]), batch[1])
         loss = self.recipe.loss(*given)
         if (self.global_step + 1) % self.trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
             self.log("loss/batch", loss)

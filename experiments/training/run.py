@@ -23,7 +23,6 @@ from torchreg.lightning import Curves
 from ..data.problem import BaseProblem
 from ..data.splits import Problem, Splits
 from ..errors import UserError
-from ..results.verdict import Score
 from ..results.winner import keep_candidate
 from .arms import Arm
 from .events import QUIET, EpochLogger, Logger, fit
@@ -99,7 +98,7 @@ class _Fitting:
         own = {"log_every_n_steps": 0, "use_distributed_sampler": False} if isinstance(data, Splits) else {}
         own |= {"max_epochs": settings.epochs, "num_sanity_val_steps": 0}
         self._options: dict[str, Any] = QUIET | own | options
-        sign = Score.of(vars(settings)).sign
+        sign = -1 if settings.monitor_mode == "max" else 1
         self.recorder = Recorder(arm, model, self.curves, self.callback, self._monitor, sign)
 
     @contextmanager
