@@ -57,13 +57,13 @@ def train(
 
 
 def try_a_step(problem: BaseProblem, arm: Arm, options: dict[str, Any]) -> nn.Module:
-    """Only training shows what the model, its optimizers and its batches allow, and builds all layers."""
+    """It attaches the arm. A module with its own steps takes one, since only that shows what they allow."""
     alone = {key: value for key, value in options.items() if key not in ("strategy", "num_nodes", "devices")}
     brief = {"limit_val_batches": 1, "check_val_every_n_epoch": 1, "min_epochs": None, "min_steps": None}
     fitting = _Fitting(problem, arm, 0, alone | brief, has_test=False)
-    stop = LambdaCallback(on_train_batch_end=lambda trainer, *others: setattr(trainer, "should_stop", True))
-    # A real run gives its warnings, and one step reaches no goal.
-    with warnings.catch_warnings(action="ignore"), fitting.fitted(stop):
+    when = "on_train_batch_end" if fitting.module is fitting.model else "on_train_start"
+    stop = LambdaCallback(**{when: lambda trainer, *others: setattr(trainer, "should_stop", True)})
+    with warnings.catch_warnings(action="ignore"), fitting.fitted(stop):  # the real run will warn
         fitting.module.trainer = None
     return fitting.model
 
