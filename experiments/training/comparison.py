@@ -34,7 +34,7 @@ from . import preflight, tuning
 from .arms import Arm
 from .models import code_digest, has_own_steps
 from .problems import make_problem
-from .run import train, try_a_step
+from .run import train, try_arm
 from .yardsticks import yardsticks
 
 _OUR_OPTIMIZER = ("optimizer", "lr", "lr_decay")
@@ -94,7 +94,7 @@ def run_comparison(
     if prints:
         console.print(text)
     elif first_rank and winner.has_model(store.folder):
-        fresh = try_a_step(problem, Arm("none", {}), options) if own_steps else sample
+        fresh = try_arm(problem, Arm("none", {}), options) if own_steps else sample
         trained = winner.with_weights(fresh, store.folder)
     best = recommended(store.results, arms)
     return Comparison(store.results["runs"], best, store.folder, text.lstrip(), trained)

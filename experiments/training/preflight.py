@@ -15,7 +15,7 @@ from .arms import Arm
 from .events import QUIET
 from .measures import monitored, names_for
 from .models import check_size, has_own_steps
-from .run import ready_model, try_a_step
+from .run import ready_model, try_arm
 
 _OURS = {"logger", "callbacks", "use_distributed_sampler", "fast_dev_run", "barebones", "overfit_batches"}
 _POSITIVE = {"accumulate_grad_batches", "limit_train_batches", "max_steps"}
@@ -89,7 +89,7 @@ def checked_arms(
     if len({str(name).casefold() for name in settings.arms}) < len(settings.arms):
         raise UserError("Two arm names differ only in case, so they could share a folder. Rename one.")
     if own_steps:
-        try_a_step(problem, Arm("none", {}), options)
+        try_arm(problem, Arm("none", {}), options)
     input_shape, defaults = problem.input_shape or (1,), read_default_arms()
     for name, spec in settings.arms.items():
         arm = Arm.parse(name, spec, input_shape)
@@ -100,7 +100,7 @@ def checked_arms(
             if arm.spec.get("label_smoothing") and (own_steps or problem.task != "classification"):
                 raise UserError("label_smoothing is for the built-in cross-entropy. Put it into your loss.")
             if arm.spec:
-                try_a_step(problem, arm, options)
+                try_arm(problem, arm, options)
         except (ValueError, TypeError) as error:
             reason = str(error)
             if arm.reads_the_graph and problem.input_shape is None:

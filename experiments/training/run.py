@@ -56,7 +56,7 @@ def train(
     return run
 
 
-def try_a_step(problem: BaseProblem, arm: Arm, options: dict[str, Any]) -> nn.Module:
+def try_arm(problem: BaseProblem, arm: Arm, options: dict[str, Any]) -> nn.Module:
     """It attaches the arm. A module with its own steps takes one, since only that shows what they allow."""
     alone = {key: value for key, value in options.items() if key not in ("strategy", "num_nodes", "devices")}
     brief = {"limit_val_batches": 1, "check_val_every_n_epoch": 1, "min_epochs": None, "min_steps": None}
