@@ -60,8 +60,8 @@ def run_comparison(
     own_steps, workers = has_own_steps(sample), 1
     size = sum(p.numel() for p in sample.parameters() if not is_lazy(p))
     if math.prod(problem.input_shape or (64,)) * size < _TINY:
-        # The idle cores can take other runs. The user's own code and options stay in this process.
-        if isinstance(problem, Problem) and problem.source.in_memory and not (problem.factory or options):
+        is_ours = not (problem.factory or options or "arms" in keys)  # a worker may lack the user's code
+        if is_ours and isinstance(problem, Problem) and problem.source.in_memory:
             workers = min(torch.get_num_threads(), _MOST_WORKERS)
         torch.set_num_threads(1)
     for key in keys & set(_OUR_OPTIMIZER) if own_steps else ():
