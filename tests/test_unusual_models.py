@@ -146,3 +146,20 @@ def test_stacked_experts_equal_separate_layers(kind, mode, device):
         torchreg.attach(penalty, model, optimizer := torch.optim.SGD(model.parameters(), 0.5), mode=mode)
         optimizer.step()
     assert_close(stack.experts, torch.stack([layer.weight for layer in separate]))
+
+
+@pytest.mark.parametrize("equal", [False, True])
+@pytest.mark.parametrize("per", ["model", "layer", "unit", "input"])
+def test_a_constraint_on_stacked_experts_equals_one_on_separate_layers(per, equal):
+    separate = nn.ModuleList(nn.Linear(5, 4, bias=False) for _ in range(3))
+    separate[0].weight.data /= 100  # it starts inside the ball
+    stack = nn.ParameterDict({"experts": torch.stack([layer.weight for layer in separate]).detach()})
+    for model, stacked in [(separate, None), (stack, "experts")]:
+        penalty = torchreg.GroupLasso(by="input", stacked=stacked)
+        torchreg.constrain(
+            penalty, model, torch.optim.SGD(model.parameters()), bound=0.3, per=per, equal=equal
+        )
+    assert_close(stack.experts, torch.stack([layer.weight for layer in separate]))
+    columns = 2 * stack.experts.norm(dim=1)  # √4·‖column‖
+    bounded = {"model": columns.sum(), "layer": columns.sum(1)}.get(per, columns)
+    assert_close(bounded.min() if equal else bounded.max(), torch.tensor(0.3))

@@ -11,9 +11,9 @@ from .._core.model.sites import Site
 from .._core.model.wrappers import Model
 from .._core.optimizers.dispatch import Limits, Phases, Scaling
 from .._core.tensors import gather, is_half, local, outside_autograd, upcast
-from .._core.terms.balls import fill
-from .._core.terms.stacks import unstacked
-from .._core.terms.term import Term
+from .._core.terms.balls import rescale
+from .._core.terms.stacks import scopes
+from .._core.terms.term import SCOPES, Term
 from ..penalties.base import Penalty, Use, check_penalty
 from .plan import Plan, refuse_computed
 from .residuals import write_towards_zero
@@ -61,7 +61,7 @@ def check_options(penalty: Penalty, bound: float, per: str, equal: bool) -> None
         raise ValueError(
             f"equal=True needs a norm such as L2, and {type(penalty).__name__} is none. Leave it out."
         )
-    check_choice("per", per, ("model", "layer", "unit", "input"))
+    check_choice("per", per, SCOPES)
     # A model of one weight is one layer, so that case waits for the model.
     if per not in term.projections and not (per == "model" and term.projections):
         raise _no_projection(penalty, per)
@@ -148,8 +148,8 @@ class Constraint(Hook):
         exact = [site.holding(upcast(site.tensor)) if term.is_by_site else site for site in sites]
         term.projections[per](exact, bound)
         if self._equal and term.norm is not None:
-            for scope in [exact] if per == "model" else [[matrix] for matrix in unstacked(exact[0])]:
-                fill(term.norm, term.value, scope, bound, per)
+            for scope in scopes(exact, per):
+                rescale(term.norm, term.value, per, scope, bound, fills=True)
         for site, projected in zip(sites, exact, strict=True):
             if projected is not site:
                 write_towards_zero(local(site.tensor), local(projected.tensor))

@@ -8,13 +8,13 @@ from functools import partial
 from numbers import Real
 from typing import ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_number
 from .._core.model.selection import Catalogue, Patterns, Selector, as_patterns
 from .._core.model.sites import Site, Sites, Weight
 from .._core.model.slots import Slot
-from .._core.model.stock import refuse_stack
 from .._core.model.wrappers import Model, Resolved, as_model
 from .._core.stored import Unpickled
 from .._core.tensors import Scalar, add_up
@@ -34,17 +34,12 @@ class Use(NamedTuple):
     compile: bool = False
 
 
-def _depth(penalty: "Penalty", name: str) -> int:
-    """How many classes above the penalty's own a member is defined."""
-    for depth, cls in enumerate(type(penalty).__mro__):
-        if name in vars(cls):
-            return depth
-    raise AttributeError(name)
-
-
 def rewrites(penalty: "Penalty", method: str, since: str) -> bool:
     """Whether a subclass has rewritten `method` below the class that defines `since`."""
-    return _depth(penalty, method) < _depth(penalty, since)
+    for cls in type(penalty).__mro__:
+        if since in vars(cls) or method in vars(cls):
+            return since not in vars(cls)
+    raise AttributeError(method)
 
 
 class Penalty(Unpickled, nn.Module):
@@ -171,7 +166,6 @@ class WeightPenalty(Penalty):
 
     smooth: ClassVar[bool] = False
     _elementwise: bool = False  # `value` can work on each shard alone
-    _reads_matrices: ClassVar[bool] = False
     _makes_zeros: ClassVar[bool] = True
     _takes_tensor_steps: ClassVar[bool] = True
 
@@ -201,8 +195,8 @@ class WeightPenalty(Penalty):
         return self._by_site(use) if is_plain_sum else super()._term(use)
 
     def _check(self, model: Resolved) -> None:
-        for site in self._sites(model, Catalogue(model)) if self._reads_matrices else ():
-            refuse_stack(site, type(self).__name__)
+        for site in self._sites(model, Catalogue(model)):
+            self._as_argument(site, torch.empty(site.tensor.shape, device="meta"))
 
     def _stack(self, stacked: Patterns) -> None:
         if stacked is not None:
@@ -244,13 +238,21 @@ class WeightPenalty(Penalty):
     def _tuned_term(self, plain: Term, use: Use) -> Term:
         return plain
 
-    # A penalty that depends on the layer overrides these two.
+    # A penalty that depends on the layer overrides the first two, or the last two.
+
+    def _as_argument(self, site: Site, tensor: Tensor) -> Tensor:
+        """Anything of the site's shape, as `value` and `prox` take it. Raises if they cannot."""
+        return tensor
+
+    def _as_weight(self, site: Site, argument: Tensor) -> Tensor:
+        return argument
 
     def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
-        return self.value(tensor)
+        return self.value(self._as_argument(site, tensor))
 
     def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
-        return self.prox(tensor, step)
+        step = self._as_argument(site, step) if isinstance(step, Tensor) and step.ndim else step
+        return self._as_weight(site, self.prox(self._as_argument(site, tensor), step))
 
 
 class Sum(Penalty):
@@ -294,9 +296,8 @@ class Sum(Penalty):
 
     def select(self, model: Model) -> list[Weight]:
         model = as_model(model)
-        return list(
-            {weight.name: weight for _, part in self._inner() for weight in part.select(model)}.values()
-        )
+        by_name = {weight.name: weight for _, part in self._inner() for weight in part.select(model)}
+        return list(by_name.values())
 
     def _inner(self) -> list[tuple[float, Penalty]]:
         parts = self._modules["penalties"]._modules.values()  # type: ignore[union-attr]

@@ -20,10 +20,10 @@ from .._core.model.sites import Site, Sites
 from .._core.model.stock import refuse_stack
 from .._core.model.wrappers import Resolved
 from .._core.step_size import StepSize
-from .._core.tensors import Scalar, add_up, is_sharded, local, upcast
-from .._core.terms.balls import groups_together, row_by_row, site_by_site
+from .._core.tensors import Scalar, add_up, gather, is_sharded, local, upcast
+from .._core.terms.balls import groups_together, rescale
 from .._core.terms.term import Groups, Norm, Project, Term
-from .._core.terms.zeroed import as_rows, units
+from .._core.terms.zeroed import labelled
 from .base import Use, WeightPenalty
 
 
@@ -39,8 +39,6 @@ class GroupLasso(WeightPenalty):
     >>> GroupLasso(0.5**0.5)(torch.tensor([[0.0, 0.0], [3.0, 4.0]]))
     tensor(5.)
     """
-
-    _reads_matrices = True
 
     def __init__(
         self,
@@ -59,14 +57,18 @@ class GroupLasso(WeightPenalty):
         self.by = check_choice("by", by, ("output", "input"))
         self.groups = None if groups is None else _checked_groups(groups, by)
 
-    def _bundles(self, count: int) -> list[Tensor]:
-        """For each size of group, the rows of each such group."""
-        listed = {column for group in self.groups or () for column in group}
+    def _listed(self, count: int) -> set[int]:
+        listed = set(chain(*self.groups or ()))
         if listed and max(listed) >= count:
             raise ValueError(
                 f"groups lists column {max(listed)}, but a selected weight has only {count} inputs. "
                 "Choose the first layer with include."
             )
+        return listed
+
+    def _bundles(self, count: int) -> list[Tensor]:
+        """For each size of group, the rows of each such group."""
+        listed = self._listed(count)
         every = [*(self.groups or ()), *([column] for column in range(count) if column not in listed)]
         return [torch.tensor(list(alike)) for _, alike in groupby(sorted(every, key=len), len)]
 
@@ -78,9 +80,8 @@ class GroupLasso(WeightPenalty):
 
     def prox(self, weight: Tensor, step: Scalar) -> Tensor:
         rows = DENSE.to_rows(weight, self.by)
-        steps = (
-            DENSE.to_rows(step.expand_as(weight), self.by) if isinstance(step, Tensor) and step.ndim else None
-        )
+        is_uneven = isinstance(step, Tensor) and step.ndim
+        steps = DENSE.to_rows(torch.as_tensor(step).expand_as(weight), self.by) if is_uneven else None
         if self.groups is None:
             return DENSE.from_rows(_shrunk(rows, step if steps is None else steps), weight.shape, self.by)
         rows = rows.clone()
@@ -90,12 +91,11 @@ class GroupLasso(WeightPenalty):
         return DENSE.from_rows(rows, weight.shape, self.by)
 
     def _zeroed(self, site: Site) -> Groups:
-        if self.groups is None:
-            return units(self.by, None, site)
-        labels = torch.arange(len(as_rows(site, site.tensor, self.by)))
-        for group in self.groups:
+        labels = torch.arange(len(site.to_rows(gather(site.tensor), self.by)))
+        for group in self.groups or ():
             labels[group] = group[0]
-        return units(self.by, labels.unique(return_inverse=True)[1], site)
+        to_rows, back = partial(site.to_rows, by=self.by), partial(site.from_rows, by=self.by)
+        return labelled(site, to_rows, back, labels.unique(return_inverse=True)[1])
 
     def project(self, weight: Tensor, bound: float) -> Tensor:
         if self.groups is not None:
@@ -104,41 +104,30 @@ class GroupLasso(WeightPenalty):
         groups_together(self.by, [Site("", None, projected)], bound)
         return projected.to(weight.dtype)
 
-    def _as_dense(self, site: Site, tensor: Tensor) -> Tensor:
+    def _as_argument(self, site: Site, tensor: Tensor) -> Tensor:
         """A matrix laid out like nn.Linear's, whose groups are this layer's."""
         refuse_stack(site, type(self).__name__)
-        groups = site.layout.to_rows(tensor, self.by)
-        return groups if self.by == "output" else groups.T
+        rows = site.to_rows(tensor, self.by)
+        self._listed(len(rows))
+        return rows if self.by == "output" else rows.T
 
-    def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
-        return self.value(self._as_dense(site, tensor))
-
-    def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
-        if isinstance(step, Tensor) and step.ndim > 0:
-            step = self._as_dense(site, step)
-        dense = self.prox(self._as_dense(site, tensor), step)
-        return site.layout.from_rows(DENSE.to_rows(dense, self.by), tensor.shape, self.by)
+    def _as_weight(self, site: Site, argument: Tensor) -> Tensor:
+        return site.from_rows(DENSE.to_rows(argument, self.by), self.by)
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
         assert plain.prox is not None
         plain = plain._replace(prox=plain.prox._replace(groups=self._zeroed))
         if self.groups is not None:
             return plain._replace(projections={})
-        together = partial(groups_together, self.by)
-        projections: dict[str, Project] = {
-            "model": together,
-            "layer": site_by_site(together),
-            "unit": row_by_row(_project_groups, self.by),
-        }
-        if self.by == "input":
-            projections["input"] = projections["unit"]
+        norm = Norm(1, _omegas, self.by)
+        together, each = partial(groups_together, self.by), partial(rescale, norm, plain.value, "unit")
+        projections: dict[str, Project] = {"model": together, "layer": together, "unit": each}
+        projections |= {"input": each} if self.by == "input" else {}
         term = plain if use.compile else _grouped(plain, self.by)
-        return term._replace(projections=projections, norm=Norm(1, _omegas, self.by))
+        return term._replace(projections=projections, norm=norm)
 
     def _check(self, model: Resolved) -> None:
         super()._check(model)
-        for weight in self.select(model) if self.groups else ():
-            self._bundles(len(as_rows(Site(*weight), weight.tensor, self.by)))
         if self.by == "input" or not isinstance(model, nn.Module):
             return
         selected = {weight.module: weight.name for weight in self.select(model)}
@@ -177,11 +166,6 @@ def _shrunk(groups: Tensor, step: Scalar) -> Tensor:
 
 def _omegas(groups: Tensor) -> Tensor:
     return math.sqrt(groups.shape[1]) * group_norms(groups)
-
-
-def _project_groups(groups: Tensor, bound: float) -> Tensor:
-    omega = _omegas(groups)
-    return groups * torch.where(omega > bound, bound / omega, 1)
 
 
 def _grouped(plain: Term, by: str) -> Term:

@@ -13,8 +13,6 @@ from .base import WeightPenalty
 
 
 class _OnMatrix(WeightPenalty):
-    _reads_matrices = True
-
     def __init__(
         self,
         strength: float = 1.0,
@@ -28,13 +26,12 @@ class _OnMatrix(WeightPenalty):
         super().__init__(strength, include=include, exclude=exclude, biases=biases, norms=norms)
         self._stack(stacked)
 
-    def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
+    def _as_argument(self, site: Site, tensor: Tensor) -> Tensor:
         refuse_stack(site, type(self).__name__)
-        return self.value(site.layout.to_rows(tensor))
+        return site.to_rows(tensor)
 
-    def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
-        refuse_stack(site, type(self).__name__)
-        return site.layout.from_rows(self.prox(site.layout.to_rows(tensor), step), tensor.shape)
+    def _as_weight(self, site: Site, argument: Tensor) -> Tensor:
+        return site.from_rows(argument)
 
 
 class Nuclear(_OnMatrix):

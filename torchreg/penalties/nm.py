@@ -9,10 +9,8 @@ from .._core.checks import check_count
 from .._core.linalg.balls import soft_threshold
 from .._core.model.selection import Patterns
 from .._core.model.sites import Site
-from .._core.model.wrappers import Resolved
 from .._core.tensors import Scalar, gather, upcast
 from .._core.terms.term import Groups, Tally, Term
-from .._core.terms.zeroed import as_rows, from_rows
 from .base import Use, WeightPenalty
 
 
@@ -66,57 +64,43 @@ class NMSparsity(WeightPenalty):
 
     def prox(self, weight: Tensor, step: Scalar) -> Tensor:
         """It shrinks the entries for which that costs least."""
-        runs, steps = (
-            self._runs(weight),
-            self._runs(torch.zeros_like(weight.real).add_(step).clamp_min_(1e-30)),
-        )
+        runs = self._runs(weight)
+        steps = self._runs(torch.zeros_like(weight.real).add_(step).clamp_min_(1e-30))
         shrunk = soft_threshold(runs, steps)
         costs = shrunk.abs() + (runs - shrunk).abs().square() / (2 * steps)
         return shrunk.where(self._is_surplus(costs), runs).reshape(weight.shape)
 
-    def _rows(self, site: Site, tensor: Tensor) -> Tensor:
+    def _as_argument(self, site: Site, tensor: Tensor) -> Tensor:
         """One for each output and kernel position."""
-        rows = as_rows(_as_dense(site), tensor, "output")
+        rows = _as_dense(site).to_rows(tensor)
         if tensor.ndim > 2:
             rows = rows.unflatten(1, (-1, tensor.shape[2:].numel())).transpose(1, 2).flatten(0, 1)
         self._runs(rows, repr(site.name))
         return rows
 
-    def _from_rows(self, site: Site, rows: Tensor) -> Tensor:
+    def _as_weight(self, site: Site, rows: Tensor) -> Tensor:
         if site.tensor.ndim > 2:
             rows = rows.unflatten(0, (-1, site.tensor.shape[2:].numel())).transpose(1, 2).flatten(1)
-        return from_rows(_as_dense(site), rows, "output")
-
-    def _value_at(self, site: Site, tensor: Tensor) -> Tensor:
-        return self.value(self._rows(site, tensor))
-
-    def _prox_at(self, site: Site, tensor: Tensor, step: Scalar) -> Tensor:
-        step = self._rows(site, step) if isinstance(step, Tensor) and step.ndim else step
-        return self._from_rows(site, self.prox(self._rows(site, tensor), step))
+        return _as_dense(site).from_rows(rows)
 
     def _zeroed(self, site: Site) -> Groups:
-        rows = self._rows(site, gather(site.tensor.detach()))
+        rows = self._as_argument(site, gather(site.tensor.detach()))
         magnitudes = self._runs(upcast(rows)).abs()
         may_go = self._is_surplus(magnitudes).flatten()
         return Groups(
             magnitudes.flatten().where(may_go, math.inf),
             Tally.even(rows.numel(), 1)._replace(most=int(may_go.sum())),
-            lambda flags: [(site.tensor, self._from_rows(site, flags.view(rows.shape)))],
+            lambda flags: [(site.tensor, self._as_weight(site, flags.view(rows.shape)))],
             arranged=lambda places: places.where(may_go, math.inf),
         )
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
         return plain._replace(prox=plain.prox and plain.prox._replace(groups=self._zeroed))
 
-    def _check(self, model: Resolved) -> None:
-        for weight in self.select(model):
-            self._rows(Site(*weight), weight.tensor)
-
     def _options(self) -> dict[str, object]:
         return {"n": self.n, "m": self.m}
 
 
 def _as_dense(site: Site) -> Site:
-    return (
-        Site(site.name, None, site.tensor) if isinstance(site.layer, nn.Embedding | nn.EmbeddingBag) else site
-    )
+    is_embedding = isinstance(site.layer, nn.Embedding | nn.EmbeddingBag)
+    return Site(site.name, None, site.tensor) if is_embedding else site

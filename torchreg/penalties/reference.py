@@ -113,19 +113,16 @@ class L2SP(WeightPenalty):
     def _constants(self, site: Site, part: Tensor) -> tuple[Tensor, Tensor | None]:
         """w₀ and F for the whole weight, or for this rank's shard of it."""
         start = _looked_up(self._reference, "reference", site, part)
-        return start, None if self._importance is None else _looked_up(
-            self._importance, "importance", site, part
-        )
+        if self._importance is None:
+            return start, None
+        return start, _looked_up(self._importance, "importance", site, part)
 
 
 def _copied(option: str, tensors: object, example: str) -> dict[str, Tensor]:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"{option} is a {type(tensors).__name__}. Pass {example}.")
-    return {
-        plain_name(name): _copy(gather(t.detach()), t.device)
-        for name, t in tensors.items()
-        if isinstance(t, Tensor)
-    }
+    named = {plain_name(name): t.detach() for name, t in tensors.items() if isinstance(t, Tensor)}
+    return {name: _copy(gather(tensor), tensor.device) for name, tensor in named.items()}
 
 
 def _looked_up(tensors: dict[str, Tensor], option: str, site: Site, part: Tensor) -> Tensor:
@@ -133,11 +130,9 @@ def _looked_up(tensors: dict[str, Tensor], option: str, site: Site, part: Tensor
     key = name if name in tensors else f"module.{name}"  # as DDP saves it
     tensor = tensors.get(key)
     if tensor is None or tensor.shape != weight.shape:
-        found = (
-            f"is not in L2SP's {option}, whose names look like {next(iter(tensors), '')!r}"
-            if tensor is None
-            else f"has shape {tuple(weight.shape)}, but {tuple(tensor.shape)} in L2SP's {option}"
-        )
+        found = f"is not in L2SP's {option}, whose names look like {next(iter(tensors), '')!r}"
+        if tensor is not None:
+            found = f"has shape {tuple(weight.shape)}, but {tuple(tensor.shape)} in L2SP's {option}"
         raise ValueError(
             f"{name!r} {found}. If this layer is new, such as a replaced head, pass exclude={name!r}. "
             "Otherwise take the state dict from the same module that the penalty is applied to."

@@ -13,8 +13,8 @@ from .._core.model.selection import Patterns
 from .._core.model.sites import Sites, equally_strong, tensors_of
 from .._core.step_size import StepSize
 from .._core.tensors import Scalar, squared, upcast
-from .._core.terms.balls import l1_together, l2_together, row_by_row
-from .._core.terms.term import Norm, Project, Term
+from .._core.terms.balls import l1_together, rescale, row_by_row
+from .._core.terms.term import SCOPES, Norm, Project, Term
 from .base import Use, WeightPenalty
 
 
@@ -60,17 +60,15 @@ class L1(WeightPenalty):
     def _tuned_term(self, plain: Term, use: Use) -> Term:
         term = _elementwise_term(plain, lambda: (1.0, 0.0), use.compile)
         norm = Norm(1, lambda rows: rows.abs().sum(1, keepdim=True))
-        return term._replace(projections=_on_balls(plain, l1_together, _project_l1_rows), norm=norm, key="L1")
-
-
-def _on_balls(plain: Term, together: Project, rows: Callable[[Tensor, float], Tensor]) -> dict[str, Project]:
-    by_rows = {"unit": row_by_row(rows), "input": row_by_row(rows, "input")}
-    return {"model": together, **plain.projections, **by_rows}
+        projections: dict[str, Project] = {"model": l1_together, **plain.projections}
+        for per, by in (("unit", "output"), ("input", "input")):
+            projections[per] = partial(row_by_row, _project_l1_rows, by)
+        return term._replace(projections=projections, norm=norm, key="L1")
 
 
 def _project_l1_rows(rows: Tensor, bound: float) -> Tensor:
-    threshold, rescale = ball_threshold([partial(excess, rows.abs())], bound)
-    return soft_threshold(rows, threshold.to(rows.real)) * rescale.to(rows.real)
+    threshold, rest = ball_threshold([partial(excess, rows.abs())], bound)
+    return soft_threshold(rows, threshold.to(rows.real)) * rest.to(rows.real)
 
 
 class L2(WeightPenalty):
@@ -92,7 +90,7 @@ class L2(WeightPenalty):
         return weight / (1 + 2 * step)
 
     def project(self, weight: Tensor, bound: float) -> Tensor:
-        return weight * rescaling(self.value(weight), bound)
+        return weight * rescaling(self.value(weight), bound, 2)
 
     @classmethod
     def from_prior(
@@ -116,13 +114,9 @@ class L2(WeightPenalty):
 
     def _tuned_term(self, plain: Term, use: Use) -> Term:
         term = _elementwise_term(plain, lambda: (0.0, 1.0), use.compile)
-        projections = _on_balls(plain, partial(l2_together, term.value), _project_l2_rows)
         norm = Norm(2, lambda rows: squared(rows).sum(1, keepdim=True))
+        projections = {per: partial(rescale, norm, term.value, per) for per in SCOPES}
         return term._replace(projections=projections, norm=norm, key="L2")
-
-
-def _project_l2_rows(rows: Tensor, bound: float) -> Tensor:
-    return rows * rescaling(squared(rows).sum(-1, keepdim=True), bound)
 
 
 class ElasticNet(WeightPenalty):

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from .._core.checks import check_choice, check_count, check_shape
+from .._core.linalg.balls import rescaling
 from .._core.linalg.effort import Effort
 from .._core.model.calls import convolutions_of, trace_calls
 from .._core.model.running import runnable
-from .._core.model.selection import Patterns
+from .._core.model.selection import Catalogue, Patterns
 from .._core.model.sites import Site
-from .._core.model.stock import refuse_own_forward
+from .._core.model.stock import refuse_own_forward, refuse_stack
 from .._core.model.wrappers import Resolved
 from .._core.terms.memory import Estimation, Memory
 from .._core.terms.spectral import Calls, Spectra
@@ -44,8 +45,6 @@ class SpectralNorm(WeightPenalty):
     8.291
     3.0
     """
-
-    _reads_matrices = True
 
     def __init__(
         self,
@@ -81,7 +80,7 @@ class SpectralNorm(WeightPenalty):
 
     def project(self, weight: Tensor, bound: float) -> Tensor:
         """Rescales the whole tensor, which is cheaper than the nearest point and keeps its directions."""
-        return weight * self._measuring().rescaling(self.value(weight), bound)
+        return weight * rescaling(self.value(weight), bound, 2 if self.squared else 1)
 
     def _measuring(self, model: Resolved | None = None) -> Spectra:
         """Converged, and with no memory."""
@@ -118,10 +117,11 @@ class SpectralNorm(WeightPenalty):
         return dict(zip(layers, cache["calls"], strict=True))
 
     def _check(self, model: Resolved) -> None:
-        super()._check(model)
         self._calls(model)
-        for weight in self.select(model) if self.conv == "operator" else ():
-            refuse_own_forward(Site(*weight))
+        for site in self._sites(model, Catalogue(model)):
+            refuse_stack(site, type(self).__name__)
+            if self.conv == "operator":
+                refuse_own_forward(site)
 
     def _options(self) -> dict[str, object]:
         defaults = {"squared": True, "conv": "operator", "input_shape": None, "iterations": 1, "every": 1}

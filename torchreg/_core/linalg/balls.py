@@ -37,5 +37,6 @@ def ball_threshold(parts: Sequence[Callable[[Tensor], Tensor]], bound: float) ->
         threshold, previous = threshold.to(move.device) + move, slope
 
 
-def rescaling(sum_of_squares: Tensor, bound: float) -> Tensor:
-    return torch.where(sum_of_squares > bound, (bound / sum_of_squares).sqrt(), 1)
+def rescaling(omega: Tensor, bound: float, degree: int, fills: bool = False) -> Tensor:
+    """The factor on the weights that brings a norm down to the bound, or with `fills` also up to it."""
+    return torch.where(omega > (0 if fills else bound), (bound / omega) ** (1 / degree), 1)

@@ -35,15 +35,24 @@ class Site:
 
     @property
     def layout(self) -> Layout:
-        return layout_of(self.layer)
+        """A stack is as a convolution with a group for each matrix."""
+        return Layout(groups=self.tensor.shape[:-2].numel()) if self.stacked else layout_of(self.layer)
 
     def holding(self, tensor: Tensor) -> "Site":
         """The same place with a stand-in for its tensor."""
-        return (
-            self
-            if tensor is self.tensor
-            else Site(self.name, self.layer, tensor, self.strength, self.stacked)
-        )
+        if tensor is self.tensor:
+            return self
+        return Site(self.name, self.layer, tensor, self.strength, self.stacked)
+
+    def to_rows(self, tensor: Tensor, by: str = "output") -> Tensor:
+        """Anything of its shape, with a row for each "output" or "input" unit."""
+        return self.layout.to_rows(self._unstacked(tensor), by)
+
+    def from_rows(self, rows: Tensor, by: str = "output") -> Tensor:
+        return self.layout.from_rows(rows, self._unstacked(self.tensor).shape, by).reshape(self.tensor.shape)
+
+    def _unstacked(self, tensor: Tensor) -> Tensor:
+        return tensor.flatten(0, -2) if self.stacked and tensor.ndim > 2 else tensor
 
 
 Sites = Sequence[Site]

@@ -9,39 +9,23 @@ from torch import Tensor
 
 from ..linalg.balls import ball_threshold, excess, rescaling, soft_threshold
 from ..linalg.groups import group_norms
-from ..model.sites import Site, Sites, tensors_of
+from ..model.sites import Sites, tensors_of
 from ..tensors import gather, local, sum_shards
 from .formula import write
-from .term import Norm, Project, Value
+from .term import Norm, Value
 
 
-def row_by_row(project_rows: Callable[[Tensor, float], Tensor], by: str = "output") -> Project:
-    def project(sites: Sites, bound: float) -> None:
-        for site in sites:
-            _write_rows(site, project_rows(_rows(site, by), bound), by)
-
-    return project
+def row_by_row(project: Callable[[Tensor, float], Tensor], by: str, sites: Sites, bound: float) -> None:
+    for site in sites:
+        write(site, site.from_rows(project(site.to_rows(gather(site.tensor), by), bound), by))
 
 
-def site_by_site(project_together: Project) -> Project:
-    def project(sites: Sites, bound: float) -> None:
-        for site in sites:
-            project_together([site], bound)
-
-    return project
-
-
-def fill(norm: Norm, value: Value, sites: Sites, bound: float, per: str) -> None:
-    """Scales the sites, which are inside the ball, up to its surface. Zeros stay."""
-
-    def factor(omega: Tensor) -> Tensor:
-        return torch.where(omega > 0, (bound / omega) ** (1 / norm.degree), 1)
-
-    if norm.of_rows is not None and per in ("unit", "input"):
-        of_rows = norm.of_rows
-        row_by_row(lambda rows, _: rows * factor(of_rows(rows)), norm.unit if per == "unit" else per)(
-            sites, bound
-        )
+def rescale(norm: Norm, value: Value, per: str, sites: Sites, bound: float, fills: bool = False) -> None:
+    """Scales the sites, or each of their rows, by `rescaling`. Zeros stay."""
+    factor = partial(rescaling, bound=bound, degree=norm.degree, fills=fills)
+    if (of_rows := norm.of_rows) and per in ("unit", "input"):
+        by = norm.unit if per == "unit" else per
+        row_by_row(lambda rows, _: rows * factor(of_rows(rows)), by, sites, bound)
     else:
         common = factor(value(sites))
         for part in map(local, tensors_of(sites)):
@@ -52,35 +36,21 @@ def l1_together(sites: Sites, bound: float) -> None:
     def measure(tensor: Tensor, threshold: Tensor) -> Tensor:
         return sum_shards(excess(local(tensor).abs().flatten(), threshold), tensor)
 
-    threshold, rescale = ball_threshold([partial(measure, site.tensor) for site in sites], bound)
+    threshold, rest = ball_threshold([partial(measure, site.tensor) for site in sites], bound)
     for part in map(local, tensors_of(sites)):
-        part.copy_(soft_threshold(part, threshold.item()) * rescale.item())
-
-
-def l2_together(omega: Callable[[Sites], Tensor], sites: Sites, bound: float) -> None:
-    factor = rescaling(omega(sites), bound)
-    for part in map(local, tensors_of(sites)):
-        part.mul_(factor.to(part.device))
+        part.copy_(soft_threshold(part, threshold.item()) * rest.item())
 
 
 def groups_together(by: str, sites: Sites, bound: float) -> None:
     parts = []
     for site in sites:
-        groups = _rows(site, by)
+        groups = site.to_rows(gather(site.tensor), by)
         parts.append(partial(excess, group_norms(groups).flatten(), cost=math.sqrt(groups.shape[1])))
-    threshold, rescale = ball_threshold(parts, bound)
+    threshold, rest = ball_threshold(parts, bound)
     for site in sites if threshold > 0 else ():
-        groups = _rows(site, by)
+        groups = site.to_rows(gather(site.tensor), by)
         norms = group_norms(groups)
         # The same subtraction as in `excess`, so that the rescaling makes up for its rounding.
         left = (norms - math.sqrt(groups.shape[1]) * threshold.to(norms)).clamp_min(0)
-        inside = rescale.item() * (1 - 4 * torch.finfo(norms.dtype).eps)
-        _write_rows(site, groups * torch.where(left > 0, inside * left / norms, 0), by)
-
-
-def _rows(site: Site, by: str) -> Tensor:
-    return site.layout.to_rows(gather(site.tensor), by)
-
-
-def _write_rows(site: Site, rows: Tensor, by: str) -> None:
-    write(site, site.layout.from_rows(rows, site.tensor.shape, by))
+        inside = rest.item() * (1 - 4 * torch.finfo(norms.dtype).eps)
+        write(site, site.from_rows(groups * torch.where(left > 0, inside * left / norms, 0), by))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.batching import spans
+from ..linalg.balls import rescaling
 from ..linalg.convolution import Convolution
 from ..linalg.effort import Effort
 from ..linalg.operators import Estimate, Matrix, Operator, UnboundedConvolution, operator_of
@@ -76,12 +77,10 @@ class Spectra:
         if tensor.ndim < 2 or (layer is None and not 3 <= tensor.ndim <= 5):
             return {name: Matrix(DENSE.to_rows(tensor))}
         if self._options.conv == "reshape" or not (layer is None or isinstance(layer, CONVOLUTIONS)):
-            return {name: Matrix(site.layout.to_rows(tensor) if tensor.ndim > 2 else tensor)}
+            return {name: Matrix(site.to_rows(tensor) if tensor.ndim > 2 else tensor)}
         if layer is None:
             return {name: operator_of(tensor, Convolution.of(tensor.shape[2:]))}
-        sized = {
-            f"{name}@{index}": operator_of(tensor, call) for index, call in enumerate(calls.get(layer, ()))
-        }
+        sized = {f"{name}@{i}": operator_of(tensor, call) for i, call in enumerate(calls.get(layer, ()))}
         return sized or {name: operator_of(tensor, Convolution.of_layer(layer))}
 
     def add_gradient(self, sites: Sites, targets: Sequence[Tensor], scale: Scalar) -> None:
@@ -105,34 +104,30 @@ class Spectra:
             elif isinstance(operator, Matrix):
                 left, alpha = self._scaled(found.left, found.sigma, factor)
                 rows, columns = (found.right, left) if operator.flipped else (left, found.right)
-                target.addcmul_(
-                    rows.view(-1, *[1] * (target.ndim - 1)), columns.view(target.shape[1:]), value=alpha
-                )
+                rows = rows.view(-1, *[1] * (target.ndim - 1))
+                target.addcmul_(rows, columns.view(target.shape[1:]), value=alpha)
 
     def _scaled(self, vector: Tensor, sigma: Tensor, factor: Scalar) -> tuple[Tensor, float]:
         """factor · dΩ/dσ · vector, as a tensor and a number that the next operation takes for free."""
         vector, slope = (vector * sigma, 2.0) if self._options.squared else (vector, 1.0)
         return (vector * factor, slope) if isinstance(factor, Tensor) else (vector, slope * factor)
 
-    def _add_peak(
-        self, operator: UnboundedConvolution, found: Estimate, target: Tensor, factor: Scalar
-    ) -> None:
+    def _add_peak(self, layer: UnboundedConvolution, found: Estimate, target: Tensor, factor: Scalar) -> None:
         (rows, alpha), columns = self._scaled(found.left[0], found.sigma, factor), found.right[0]
-        is_as_stored = operator.weight.shape[1] == len(target) and max(operator.convolution.phases) == 1
+        is_as_stored = layer.weight.shape[1] == len(target) and max(layer.convolution.phases) == 1
         if is_as_stored and target.is_contiguous() and target.dtype == rows.dtype:
             target.view(len(target), -1).addmm_(rows.T, columns, alpha=alpha)
         else:
-            kernel = (rows.T @ columns).view(operator.weight.shape)
-            target.add_(operator.convolution.from_polyphase(kernel, target.shape), alpha=alpha)
+            kernel = (rows.T @ columns).view(layer.weight.shape)
+            target.add_(layer.convolution.from_polyphase(kernel, target.shape), alpha=alpha)
 
     def _direct_operator(self, site: Site, calls: Calls) -> Operator | None:
         """For a dense layer, or a convolution without groups on an unbounded input."""
         tensor, layout = site.tensor, site.layout
         if is_sharded(tensor) or tensor.is_complex() or tensor.ndim < 2 or site.layer in calls:
             return None
-        if tensor.ndim > 2 and (
-            layout.inputs_first or (layout.groups > 1 and self._options.conv == "operator")
-        ):
+        is_grouped = layout.groups > 1 and self._options.conv == "operator"
+        if tensor.ndim > 2 and (layout.inputs_first or is_grouped):
             return None
         return self._operators(site, calls)[site.name]
 
@@ -149,7 +144,4 @@ class Spectra:
         settled, calls = Estimation(self._estimation().kept, Effort.SETTLE), self._calls()
         for site in sites:
             (omega,) = self._omegas([site], settled, calls)
-            local(site.tensor).mul_(self.rescaling(omega, bound))
-
-    def rescaling(self, omega: Tensor, bound: float) -> Tensor:
-        return torch.where(omega > bound, (bound / omega) ** (0.5 if self._options.squared else 1), 1)
+            local(site.tensor).mul_(rescaling(omega, bound, 2 if self._options.squared else 1))

@@ -20,15 +20,13 @@ def unstacking(term: Term) -> Term:
         add_gradient=partial(_add_gradient, term.add_gradient),
         layer_norms=term.layer_norms and partial(_largest_norms, term.layer_norms),
         prox=term.prox and term.prox._replace(shrink=partial(_shrink, term.prox.shrink)),
-        projections={per: partial(_project, project) for per, project in term.projections.items()},
+        projections={per: partial(_project, project, per) for per, project in term.projections.items()},
     )
 
 
 def _matrices(tensor: Tensor) -> list[Tensor]:
     """As views."""
-    return (
-        [tensor] if tensor.ndim <= 2 else [matrix for part in tensor.unbind() for matrix in _matrices(part)]
-    )
+    return [tensor] if tensor.ndim <= 2 else [matrix for part in tensor for matrix in _matrices(part)]
 
 
 def _gathered(site: Site) -> Site:
@@ -36,12 +34,8 @@ def _gathered(site: Site) -> Site:
 
 
 def unstacked(site: Site) -> list[Site]:
-    if not site.stacked:
-        return [site]
-    return [
-        Site(f"{site.name}[{i}]", None, matrix, site.strength)
-        for i, matrix in enumerate(_matrices(site.tensor))
-    ]
+    matrices = enumerate(_matrices(site.tensor)) if site.stacked else ()
+    return [Site(f"{site.name}[{i}]", None, matrix, site.strength) for i, matrix in matrices] or [site]
 
 
 def _largest_norms(norms: Callable[[Sites], list[Tensor]], sites: Sites) -> list[Tensor]:
@@ -68,9 +62,16 @@ def _shrink(shrink: Shrink, sites: Sites, size: StepSize) -> None:
             write(site, full.tensor)
 
 
-def _project(project: Project, sites: Sites, bound: float) -> None:
+def scopes(sites: Sites, per: str) -> list[list[Site]]:
+    """The matrices that a constraint bounds together."""
+    matrices = [matrix for site in sites for matrix in unstacked(site)]
+    return [matrices] if per == "model" else [[matrix] for matrix in matrices]
+
+
+def _project(project: Project, per: str, sites: Sites, bound: float) -> None:
     gathered = [_gathered(site) for site in sites]
-    project([matrix for site in gathered for matrix in unstacked(site)], bound)
+    for scope in scopes(gathered, per):
+        project(scope, bound)
     for site, full in zip(sites, gathered, strict=True):
         if full is not site:
             write(site, full.tensor)

@@ -19,7 +19,9 @@ Shrink = Callable[[Sites, StepSize], None]
 """Applies the prox of λ·Ω in place, for sites of one device and dtype."""
 
 Project = Callable[[Sites, float], None]
-"""Brings Ω under a bound in place."""
+"""Brings Ω under a bound in place. It gets one site at a time, unless the bound is on all of them."""
+
+SCOPES = ("model", "layer", "unit", "input")  # what a constraint's bound can apply to
 
 
 class Tally(NamedTuple):
