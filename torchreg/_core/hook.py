@@ -27,8 +27,6 @@ class StillFrozen(NoWeights):
 class Hook(Listener):
     """A subclass calls `listen` once it is set up, and `begin_step` names the phases that it acts in."""
 
-    kept_step: int | None = None  # of the best weights, if it keeps them
-
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
         refuse_deepspeed(model)
         self.model, self._stack = as_model(model), unwrap_optimizer(optimizer)
@@ -85,7 +83,12 @@ class Hook(Listener):
         return [f"{self.describe()}: {self.step:,} {'step' if self.step == 1 else 'steps'}."]
 
     def metrics(self) -> dict[str, float]:
-        raise NotImplementedError
+        return {}
+
+    @property
+    def kept_step(self) -> int | None:
+        """Of the best weights, if it keeps them."""
+        return None
 
     def call_to_paste(self, step: int | None) -> list[str]:
         """The code that repeats the strengths which led to this step, or else the present ones."""

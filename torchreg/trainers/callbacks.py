@@ -110,7 +110,7 @@ class Core(Hosted):
                 auto._forget_losses()
         if best := self._best():
             self._trainer_s_best = self._host.best_so_far()
-            best.offer() if best.awaits_trainer else best.score_again()
+            best.offer() if best.record.awaits_trainer else best.score_again()
 
     def _refuse_lost_state(self, stored: Iterable[str], callbacks: Iterable[object]) -> None:
         """For a callback that finds no state. If all stored ones have an owner, it is new and starts."""
@@ -141,7 +141,7 @@ class Core(Hosted):
         """The trainer has just validated."""
         if (best := self._best()) is None:
             return
-        best.awaits_trainer, score = False, self._validation.trainer_s_score()
+        best.record.awaits_trainer, score = False, self._validation.trainer_s_score()
         measure = self._validation.measure
         if score is not None or measure is None or measure.is_loss:
             best.offer(score)

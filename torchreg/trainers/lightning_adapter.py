@@ -73,7 +73,7 @@ class Adapter(Core, Callback):
             self._averaged_masks = list(masks.values())
         if best := self._best():
             best.check_if_due()
-            best.awaits_trainer = features.validates_next(trainer, batch_idx)
+            best.record.awaits_trainer = features.validates_next(trainer, batch_idx)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking and self._best():
@@ -99,8 +99,7 @@ class Adapter(Core, Callback):
         if not self._is_training:
             return
         self._is_training = False
-        if (best := self._best()) and best.score is not None:
-            best.load()
+        if (best := self._best()) and best.load():
             best.saved_at = features.save_as_best(trainer, best.value, ranks_are_alive)
         self._finish(prints=trainer.is_global_zero)
 

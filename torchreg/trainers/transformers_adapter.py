@@ -77,8 +77,7 @@ class Adapter(Core, TrainerCallback):
             raise
 
     def _end(self, state: TrainerState) -> None:
-        if self in _attached and (best := self._best()) and best.score is not None:
-            best.load()
+        if self in _attached and (best := self._best()) and best.load():
             best.saved_at = self._host.save_as_best(best.value, best.kept_step)
         self._finish(prints=state.is_world_process_zero)
 

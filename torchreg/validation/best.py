@@ -16,6 +16,7 @@ from .._core.optimizers.schedule_free import is_schedule_free
 from .._core.stored import FORMAT, owner_of
 from .._core.tensors import is_sharded, outside_autograd
 from .judge import Judge, Score
+from .record import Record
 from .scheduled import Validation
 from .verdict import Story
 from .weights import Snapshot, TrainedWeights
@@ -81,15 +82,11 @@ class BestWeights(Hook):
         self._weights = TrainedWeights(self.model, self.optimizer, validation.evaluator.called or ())
         self._head = validation.head
         self.replicas.forget()
-        self.score: Score | None = None  # of the kept weights, as are the next two
-        self.kept_step, self._is_average = None, False
-        self._last: tuple[int, float] | None = None  # the latest step whose weights were scored as they were
-        self._checked_at, self._factor = 0, 1.0  # where the next search for the factor starts
+        self.record = Record()
         self._scored_by: object = None
         self._beside: list[Listener] = []  # at the latest step, since a trainer removes them before the end
         self._projecting: list[Listener] | None = None
         self._is_due = self._is_loaded = self._is_settled = False
-        self.awaits_trainer = False  # a run that resumes from here skips the validation that comes next
         self.saved_at: str | None = None
         self._story = Story.of(self.model)
         self._story.keeps_best = True
@@ -101,8 +98,9 @@ class BestWeights(Hook):
     def describe(self) -> str:
         return "keep_best"
 
-    def metrics(self) -> dict[str, float]:
-        return {}
+    @property
+    def kept_step(self) -> int | None:
+        return self.record.step
 
     def begin_step(self, scaling: Scaling) -> Phases | None:
         return Phases(end_step=self._end_step) if self.is_acting else None
@@ -138,29 +136,30 @@ class BestWeights(Hook):
             head = self._head if is_free and self.validation.can_be_measured else None
             judge = Judge(self.validation, head)
             if self._weights.kept is None:
-                self.score = self.kept_step = None
-            elif self.score is not None and self._scored_by != self.validation.identity:
+                self.record.score = self.record.step = None
+            elif (kept := self.record.score) and self._scored_by != self.validation.identity:
                 with self._weights.using(self._weights.kept):
-                    again = judge.as_it_is(factor=self.score.factor)
+                    again = judge.as_it_is(factor=kept.factor)
                 if self.validation.can_be_measured:
-                    self.score = again._replace(next_factor=self.score.next_factor)
+                    self.record.score = again._replace(next_factor=kept.next_factor)
             self._scored_by = self.validation.identity
             yield judge
 
     def _consider(self, judge: Judge, score: Score, is_average: bool = False) -> None:
         """The model has the weights that got this score."""
+        record = self.record
         if not is_average and score.factor == 1 and (value := judge.value(score)) is not None:
-            self._last = self.step, value
-        if self._may_keep and judge.beats(score, self.score):
+            record.last = self.step, value
+        if self._may_keep and judge.beats(score, record.score):
             self._weights.keep()
-            self.score, self.kept_step, self._is_average = score, self.step, is_average
+            record.score, record.step, record.is_average = score, self.step, is_average
 
     def offer(self, score: Score | None = None) -> None:
         """The weights as they are, with the trainer's own result for them if it has one."""
-        self.awaits_trainer = False
+        self.record.awaits_trainer = False
         with self._judging() as judge, self.replicas.with_equal_buffers():
             score = score or judge.as_it_is()
-            self._consider(judge, score._replace(next_factor=self._factor))
+            self._consider(judge, score._replace(next_factor=self.record.factor))
 
     def score_again(self) -> None:
         """What was kept on other validation data, or by another measure."""
@@ -170,7 +169,7 @@ class BestWeights(Hook):
     def check_if_due(self) -> None:
         if not self._is_due:
             return
-        self._is_due, since = False, self.step - self._checked_at
+        self._is_due, since = False, self.step - self.record.checked_at
         with self._judging() as judge:
             # A large model's pass costs too much to score both.
             kinds = [True] if self.validation.is_large else [False, True]
@@ -178,14 +177,14 @@ class BestWeights(Hook):
                 self._score_one(judge, is_average)
             # Later checks then score a blend of the best and the recent weights, which often beats both.
             self._weights.draw_average_to_kept(min(since / (_WINDOW * max(self.step, 1)), 1.0))
-        self._checked_at = self.step
+        self.record.checked_at = self.step
 
     def _score_one(self, judge: Judge, is_average: bool) -> None:
         average = self._weights.using(Snapshot(self._weights.average, {})) if is_average else nullcontext()
         with average, self.replicas.with_equal_buffers():
             if judge.tempers_candidates:
-                score = judge.tempered(self._factor, self.score)
-                self._factor = score.next_factor
+                score = judge.tempered(self.record.factor, self.record.score)
+                self.record.factor = score.next_factor
             else:
                 score = judge.as_it_is(self.step if self._checks_itself and not is_average else None)
             self._consider(judge, score, is_average)
@@ -206,31 +205,32 @@ class BestWeights(Hook):
 
     def _confirm(self, judge: Judge) -> None:
         """What is reported is measured on what will be loaded, in case a copy has missed some state."""
-        if self.score is None or self._weights.kept is None:
+        record = self.record
+        if record.score is None or self._weights.kept is None:
             return
         with self._weights.using(self._weights.kept):
-            self.score = judge.confirmed(self.score)
-        if self._last is not None and self._last[0] == self.step != self.kept_step:
-            last = Score(score=self._last[1]) if self.validation.measure else Score(self._last[1])
+            record.score = judge.confirmed(record.score)
+        if record.last is not None and record.last[0] == self.step != record.step:
+            last = Score(score=record.last[1]) if self.validation.measure else Score(record.last[1])
             with self.replicas.with_equal_buffers():
                 self._consider(judge, last)
 
-    def load(self) -> None:
-        if self.score is not None and self._weights.kept is not None:
+    def load(self) -> bool:
+        """False if it has kept nothing."""
+        if self.record.score is not None and self._weights.kept is not None:
             with outside_autograd():
                 self._weights.load(self._weights.kept)
                 for parameter in self._head.layer.parameters() if self._head else ():
-                    parameter.mul_(self.score.factor)
+                    parameter.mul_(self.record.score.factor)
             self._is_loaded = True
+        return self._is_loaded
 
     def load_best(self) -> None:
         self.settle()
         self.load()
 
     def report(self) -> list[str]:
-        lines = [self._what_was_kept()]
-        if self.score is not None and self.score.factor != 1:
-            lines.append(f"Their last layer is times {self.score.factor:.3g}, the best factor on the logits.")
+        lines = self.record.report(self.validation, self._is_loaded)
         if self.saved_at is not None:
             lines.append(f"They are the trainer's best checkpoint: {self.saved_at!a}")
         if self._weights.dropped:
@@ -240,48 +240,12 @@ class BestWeights(Hook):
     @property
     def value(self) -> float | None:
         """Of the kept weights, by the measure that chose them."""
-        return self.score and Judge(self.validation, None).value(self.score)
-
-    def _what_was_kept(self) -> str:
-        if self.score is None:
-            reason = "was finite and met the target" if self._last or self._checked_at else "has come yet"
-            return f"keep_best has kept no weights: no check {reason}."
-        measure, named = self.validation.measure, self.validation.loss_name
-        figures = []
-        if measure is not None and self.score.score is not None:
-            figures.append(f"{measure.name} {self.score.score:.4g}")
-        if self.score.loss is not None:
-            figures.append(f"validation loss {self.score.loss:.4g}")
-        if self._last is not None:
-            figures[0] += f", against {self._last[1]:.4g} at step {self._last[0]:,}"
-        kind = "running average of the weights at" if self._is_average else "weights of"
-        by = measure.name if measure else named or "the validation loss"
-        then = "The model has them now."
-        if not self._is_loaded:
-            then = "Call load_best() to put them into the model."
-        kept = f"kept the {kind} step {self.kept_step:,}"
-        return f"keep_best chose by {by}, and {kept}: {', and '.join(figures)}. {then}"
+        return self.record.score and Judge(self.validation, None).value(self.record.score)
 
     def state_dict(self) -> State:
-        kept = None
-        if self.score is not None and (snapshot := self._weights.kept) is not None:
-            kept = {"step": self.kept_step, "is_average": self._is_average, "weights": dict(snapshot.weights)}
-            kept |= _changed(
-                self.score._asdict() | {"extra": snapshot.extra}, Score()._asdict() | {"extra": {}}
-            )
         average = {name: mean.to("cpu", copy=True) for name, mean in self._weights.average.items()}
-        best = {
-            "average": average,
-            "kept": kept,
-            "last": self._last,
-            "batch_size": self.validation.batch_size,
-        }
-        later = {
-            "checked_at": self._checked_at,
-            "factor": self._factor,
-            "awaits_trainer": self.awaits_trainer,
-        }
-        return super().state_dict() | {"best": best | _changed(later, _later_defaults(self._last))}
+        best = {"average": average, "batch_size": self.validation.batch_size}
+        return super().state_dict() | {"best": best | self.record.state_dict(self._weights.kept)}
 
     def check_best(self, state: StoredState) -> None:
         tensors = self._weights.tensors()
@@ -292,24 +256,8 @@ class BestWeights(Hook):
     def _load(self, state: StoredState) -> None:
         check_state("keep_best", state, FORMAT, ("best",))
         best = state["best"] or {"average": {}, "kept": None, "last": None, "batch_size": None}
-        best = _later_defaults(best["last"]) | best
-        self.score = self.kept_step = snapshot = None
-        if kept := best["kept"]:
-            snapshot = Snapshot({name: w.cpu() for name, w in kept["weights"].items()}, kept.get("extra", {}))
-            self.score = Score(**{key: kept[key] for key in Score._fields if key in kept})
-            self.kept_step, self._is_average = kept["step"], kept["is_average"]
-        self._weights.resume(best["average"], snapshot)
-        self._last = best["last"] and tuple(best["last"])
-        self._checked_at, self._factor = best["checked_at"], best["factor"]
-        self.awaits_trainer, self._scored_by, self._projecting = best["awaits_trainer"], None, None
+        self.record, kept = Record.loaded(best)
+        self._weights.resume(best["average"], kept)
+        self._scored_by = self._projecting = None
         self._is_due = self._is_loaded = self._is_settled = False
         self.validation.resume(best["batch_size"])
-
-
-def _later_defaults(last: tuple[int, float] | None) -> State:
-    """For what release 0.3 did not store."""
-    return {"checked_at": last[0] if last else 0, "factor": 1.0, "awaits_trainer": False}
-
-
-def _changed(values: State, defaults: State) -> State:
-    return {key: value for key, value in values.items() if value != defaults[key]}
