@@ -159,18 +159,14 @@ class Curves(Drawing, TrainerCallback):
 
     _is_training = False
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **parts: Any) -> None:
         trainer = running_trainer()[0]
         self._share_host(trainer.callback_handler.callbacks, lambda: TrainerHost(trainer))
         self._saved, self._curves = stored.curves_in(state.log_history), None
         self._start(str(Path(str(args.output_dir), "runs")), is_the_run_s_own=False)
         self._is_training = True
 
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
-    ) -> None:
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, *_: object, **parts: Any) -> None:
         if self._is_training and self._host.note_evaluation(parts["metrics"]):
             self._store_a_point(state)
 
@@ -184,8 +180,6 @@ class Curves(Drawing, TrainerCallback):
         if self._log():
             stored.add_point(state.log_history, self._points()["points"][-1])
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
-    ) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: object, **parts: Any) -> None:
         self._is_training = False
         self._finish(prints=state.is_world_process_zero)

@@ -8,8 +8,10 @@ from .hook import Hook
 from .stored import Unpickled
 
 
-class Detached(Unpickled):
+class Detached(Unpickled, Hook):
     """What is left of a hook in a copy of its handle."""
+
+    step, strength = 0, 0.0  # plain values, in the place of a hook's properties
 
     def __init__(self, handle: "Handle") -> None:
         self.step, self.paused, self.strength = handle.step, handle.paused, handle.strength
@@ -24,26 +26,23 @@ class Detached(Unpickled):
     def report(self) -> list[str]:
         return self._report or [self.describe()]
 
-    def call_to_paste(self, step: int | None) -> list[str]:
-        return []
-
     def state_dict(self) -> State:
         return self._state
 
     def remove(self) -> None: ...
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise ValueError(
             "This handle is a copy, which no optimizer has. Attach again, and load its state_dict()."
         )
 
-    set_factor = metrics = load_best = load_state_dict = _refuse
+    set_factor = metrics = load_best = check_best = load_state_dict = _refuse
 
 
 class Handle:
     """A penalty, a constraint or `keep_best` at work on an optimizer. A `with` block removes it on exit."""
 
-    def __init__(self, hook: Hook | Detached) -> None:
+    def __init__(self, hook: Hook) -> None:
         self._hook = hook
         self._best: Hook | None = None  # a `keep_best` beside it
 
@@ -57,7 +56,7 @@ class Handle:
         return self
 
     def _hooks(self) -> list[Hook]:
-        return [each for each in (self._hook, self._best) if isinstance(each, Hook)]
+        return [self._hook, self._best] if self._best else [self._hook]
 
     @property
     def step(self) -> int:
@@ -88,7 +87,7 @@ class Handle:
 
     @paused.setter
     def paused(self, value: bool) -> None:
-        for hook in (self._hook, *self._hooks()):
+        for hook in self._hooks():
             hook.paused = bool(value)
 
     def metrics(self) -> dict[str, float]:
@@ -135,9 +134,8 @@ class Handle:
         Raises:
             ValueError: The state is from another kind of hook or a newer format. Nothing has changed.
         """
-        keeper = self._best or self._hook
-        if "best" in state and isinstance(keeper, Hook):
-            keeper.check_best(state)
+        if "best" in state:
+            (self._best or self._hook).check_best(state)
         self._hook.load_state_dict(state)
         if self._best is not None:
             self._best.load_state_dict({"best": None, **state, "hook": self._best.describe()})

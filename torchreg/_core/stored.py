@@ -103,6 +103,7 @@ _LATER_ATTRIBUTES: dict[str, dict[str, object]] = {
     "TargetSparsity": {"hold": False, "steps": None},
     "Regularizing": {"cautious": False, "loss": None},
     "Regularize": {"outputs": None, "per": "example"},
+    "Drawing": {"train": None},
     "Detached": {"_report": []},
 }
 

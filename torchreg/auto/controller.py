@@ -130,12 +130,10 @@ class Auto(Controller):
         if mode.step < progress.next_probe or not (weights := self._mode.plan.penalised):
             return None
         self.held_out.stop_watching()
-        self._batch = self.held_out.probe_batch(progress.position)
+        batch = self._batch = self.held_out.probe_batch(progress.position)
         with outside_autograd():
-            loss, gradients = self.held_out.evaluator.gradient(
-                self._batch.in_place(), weights, progress.loss_scale
-            )
-            loss = loss / self._batch.examples if self.held_out.rows.are_summed else loss  # as in a check
+            loss, gradients = self.held_out.evaluator.gradient(batch.in_place(), weights, progress.loss_scale)
+            loss = loss / batch.examples if self.held_out.rows.are_summed else loss  # as in a check
             by_weight = dict(zip(weights, gradients, strict=True))
             scales = progress.loss_scale, scaling.gradient_scale
             self._probe = Probe(mode, loss.to(weights[0].device), by_weight, scales)
@@ -178,11 +176,10 @@ class Auto(Controller):
         lean = overfitting.lean(progress.history)
         for (name, search), reading in zip(progress.terms.items(), readings, strict=True):
             search.observe(reading)
-            is_early = name == self._early
-            most = self._most_early(search) if is_early else self._most()
-            if is_early and sample.step < overfitting.EARLIEST:
-                search.strength = search.first = most
-            elif is_early or progress.overfit_at is not None:
+            if name == self._early and sample.step < overfitting.EARLIEST:
+                search.strength = search.first = self._most_early(search)
+            elif name == self._early or progress.overfit_at is not None:
+                most = self._most_early(search) if name == self._early else self._most()
                 search.move(reading, lean, underfits, most, len(readings))
         progress.note_strengths(sample.step + 1)
 

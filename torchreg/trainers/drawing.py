@@ -14,8 +14,6 @@ from .callbacks import Hosted
 
 
 class Drawing(Hosted):
-    train: Iterable[object] | None = None  # older pickles lack it
-
     def __init__(
         self,
         log_dir: str | os.PathLike[str] | None = "auto",

@@ -34,7 +34,7 @@ class Adapter(Core, Callback):
             if self.keep_best:
                 features.refuse_beside_keep_best(trainer)
                 self._refuse_two_keepers(callbacks)
-            if features.has_rate_finder(trainer):  # it searches in `on_fit_start`, so ours must come first
+            if features.find(trainer, "LearningRateFinder"):  # it searches in `on_fit_start`, after ours
                 vars(trainer)["callbacks"] = sorted(callbacks, key=lambda each: not isinstance(each, Core))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: State) -> None:
@@ -44,7 +44,8 @@ class Adapter(Core, Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A search for the learning rate runs without callbacks, but a hook on the optimizer stays."""
         is_off = getattr(self, "penalty", None) is None or isinstance(getattr(self, "schedule", None), Auto)
-        if features.has_rate_finder(trainer) and not (is_off or trainer.ckpt_path or trainer.global_step):
+        is_fresh = not (trainer.ckpt_path or trainer.global_step)
+        if features.find(trainer, "LearningRateFinder") and is_fresh and not is_off:
             self._host = LightningHost(pl_module)
             self._start(trainer, {})
 

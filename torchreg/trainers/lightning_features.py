@@ -26,19 +26,11 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
     return vars(trainer)["callbacks"]
 
 
-def _callbacks(trainer: Trainer, *kinds: str) -> list[Any]:
-    """pytorch_lightning has classes of its own."""
+def find(trainer: Trainer, *kinds: str) -> list[Any]:
+    """Those of these classes of Lightning's, or of their twins in pytorch_lightning."""
     packages = "lightning.pytorch", "pytorch_lightning"
     paths = [f"{package}.callbacks.{kind}" for package in packages for kind in kinds]
     return [each for each in callbacks_of(trainer) if is_instance(each, *paths)]
-
-
-def savers(trainer: Trainer) -> list[Any]:
-    return _callbacks(trainer, "ModelCheckpoint")
-
-
-def stoppers(trainer: Trainer) -> list[Any]:
-    return _callbacks(trainer, "EarlyStopping")
 
 
 def monitor_of(callback: Any) -> Monitor | None:
@@ -52,12 +44,13 @@ def monitors(trainer: Trainer) -> list[Monitor]:
     """Of the checkpoints, then of early stopping, then of the schedulers."""
     plateaus = [c for c in trainer.lr_scheduler_configs if c.reduce_on_plateau and c.monitor]
     own = [Monitor(str(c.monitor), 1 if getattr(c.scheduler, "mode", "") == "max" else -1) for c in plateaus]
-    return [*filter(None, map(monitor_of, savers(trainer) + stoppers(trainer))), *own]
+    callbacks = find(trainer, "ModelCheckpoint") + find(trainer, "EarlyStopping")
+    return [*filter(None, map(monitor_of, callbacks)), *own]
 
 
 def save_as_best(trainer: Trainer, score: float | None, ranks_are_alive: bool) -> str | None:
     """Writes the model as it is to a new file, and makes that the trainer's best checkpoint."""
-    active = [saver for saver in savers(trainer) if saver.save_top_k != 0 and saver.dirpath is not None]
+    active = [c for c in find(trainer, "ModelCheckpoint") if c.save_top_k != 0 and c.dirpath is not None]
     if not active or trainer.fast_dev_run:  # type: ignore[attr-defined]
         return None
     monitoring = next((saver for saver in active if monitor_of(saver)), None)
@@ -85,15 +78,11 @@ def after_the_other_callbacks(trainer: Trainer, action: Callable[[], None]) -> N
 
 
 def hints(trainer: Trainer) -> TrainerHints:
-    return TrainerHints(*(bool(_callbacks(trainer, kind)) for kind in ("BaseFinetuning", "ModelPruning")))
-
-
-def has_rate_finder(trainer: Trainer) -> bool:
-    return bool(_callbacks(trainer, "LearningRateFinder"))
+    return TrainerHints(*(bool(find(trainer, kind)) for kind in ("BaseFinetuning", "ModelPruning")))
 
 
 def warn_of_finders(trainer: Trainer) -> None:
-    if _callbacks(trainer, "BatchSizeFinder"):
+    if find(trainer, "BatchSizeFinder"):
         warnings.warn("BatchSizeFinder runs without callbacks, so it misses torchreg's memory.", stacklevel=2)
 
 
@@ -108,7 +97,7 @@ def validates_next(trainer: Trainer, batch_idx: int) -> bool:
 
 
 def refuse_beside_keep_best(trainer: Trainer) -> None:
-    for callback in _callbacks(trainer, "ModelPruning", *_AVERAGERS):
+    for callback in find(trainer, "ModelPruning", *_AVERAGERS):
         raise ValueError(
             f"{type(callback).__name__} and keep_best would each choose the last weights. Use one of them."
         )
@@ -118,7 +107,7 @@ def check(trainer: Trainer, hooks: Iterable[Hook]) -> None:
     """Raises now if a pruning or an average would undo what a hook does."""
     pruned = {
         getattr(layer, name, None)
-        for pruning in _callbacks(trainer, "ModelPruning")
+        for pruning in find(trainer, "ModelPruning")
         for layer, name in vars(pruning)["_parameters_to_prune"]
     }
     for hook in hooks:
@@ -129,7 +118,7 @@ def check(trainer: Trainer, hooks: Iterable[Hook]) -> None:
             )
         is_held = isinstance(hook, Regularizer) and getattr(hook.schedule, "hold", False)
         if isinstance(hook, Regularizer) and any(hook.mode.makes_zeros) and not is_held:
-            for averager in _callbacks(trainer, *_AVERAGERS):
+            for averager in find(trainer, *_AVERAGERS):
                 raise ValueError(
                     f"{type(averager).__name__} would average the proximal step's exact zeros away. To keep "
                     "them, use schedule=TargetSparsity(fraction, hold=True)."
@@ -139,7 +128,7 @@ def check(trainer: Trainer, hooks: Iterable[Hook]) -> None:
 @torch.no_grad()
 def mask_averages(trainer: Trainer, masks: Mapping[str, Tensor]) -> None:
     """An average remembers the weights from before their zeros were held."""
-    for averager in _callbacks(trainer, *_AVERAGERS):
+    for averager in find(trainer, *_AVERAGERS):
         average = vars(averager)["_average_model"]
         is_wrapped = isinstance(average, torch.optim.swa_utils.AveragedModel)
         weights = parameters_by_name(average.module if is_wrapped else average)

@@ -81,7 +81,7 @@ class LightningHost(Host):
         self._uses_training_step = False
         self._loaders: _Loaders | None = None
         self._logged: dict[Place, Logged] = {}
-        self._saver = next((each for each in features.savers(trainer) if features.monitor_of(each)), None)
+        self._saver = next(filter(features.monitor_of, features.find(trainer, "ModelCheckpoint")), None)
         self.monitor = features.monitor_of(self._saver)
 
     @property
@@ -175,7 +175,7 @@ class LightningHost(Host):
 
     def _settle_monitor(self, logged: Logged) -> None:
         """With no monitored checkpoint, early stopping tells the user's measure, if a batch logs it."""
-        stoppers = filter(None, map(features.monitor_of, features.stoppers(self._trainer)))
+        stoppers = filter(None, map(features.monitor_of, features.find(self._trainer, "EarlyStopping")))
         logged_stoppers = (each for each in stoppers if logged.key_of(each.name, self._place))
         if monitor := self.monitor or next(logged_stoppers, None):
             self.monitor = Monitor(logged.key_of(monitor.name, self._place) or monitor.name, monitor.sign)
@@ -227,11 +227,8 @@ class LightningHost(Host):
 
 def _results_of(loop: Any) -> dict[str, object]:
     """Those of the trainer's metrics that this loop has logged."""
-    metas = [result.meta for result in loop._results.values()]
-    keys = {
-        Place(m.dataloader_idx or 0, m.add_dataloader_idx and m.dataloader_idx is not None).key(m.name)
-        for m in metas
-    }
+    metas = [(result.meta, result.meta.dataloader_idx) for result in loop._results.values()]
+    keys = {Place(i or 0, meta.add_dataloader_idx and i is not None).key(meta.name) for meta, i in metas}
     return {key: value for key, value in loop.trainer.callback_metrics.items() if key in keys}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakSet
 
 from torch.optim import Optimizer
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from .._core.checks import State
 from .._core.optimizers.wrappers import unwrap_optimizer
@@ -29,9 +29,7 @@ class Adapter(Core, TrainerCallback):
     _OPTIMIZERS = 1
     _undo: Any = None  # of what it has done to the Trainer
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **parts: Any) -> None:
         trainer, checkpoint = running_trainer()
         callbacks = trainer.callback_handler.callbacks
         # First in line, so that every reporter sees what `on_log` adds.
@@ -99,16 +97,12 @@ class Adapter(Core, TrainerCallback):
         if self in _attached and self._best() and self._host.note_evaluation(parts["metrics"]):
             self._take_results()
 
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
-    ) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, *_: object, **parts: Any) -> None:
         if self in _attached and "loss" in parts["logs"]:
             parts["logs"].update(values := self._metrics(0))
             state.log_history[-1].update(values)
 
-    def on_save(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: object
-    ) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: object, **parts: Any) -> None:
         folder = Path(self._host.folder, f"checkpoint-{state.global_step}")
         if args.load_best_model_at_end:
             self._forget_a_dense_best(state)
@@ -123,9 +117,7 @@ class Adapter(Core, TrainerCallback):
         if (state.best_global_step or 0) <= self._off_target_at:
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
-    ) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: object, **parts: Any) -> None:
         if self in _attached:
             self._settle()
         self._end(state)

@@ -5,7 +5,6 @@ the lasso ½(w − 2)² + |w| ends at 1.9 under momentum and at 0 under Adam; it
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import optim
@@ -31,11 +30,8 @@ class NoRule(Exception):
     """Raised by a rule, with the option that it cannot handle."""
 
 
-@dataclass(frozen=True)
-class InParts:
-    """A rule that names its accumulator, so that tuned code never has to write out a model-sized η."""
-
-    step: Callable[[Group, Scalar, Scalar], Step]  # (parameter group, lr, steps made)
+# (parameter group, lr, steps made). It names its accumulator, so no code has to write out a model-sized η.
+InParts = Callable[[Group, Scalar, Scalar], Step]
 
 
 def learning_rate(group: Group, lr: Scalar, count: Scalar) -> Step:
@@ -101,18 +97,18 @@ def _prodigy(group: Group, lr: Scalar, count: Scalar) -> Step:
 
 
 # By name, since these packages need not be installed.
-FOREIGN = {
-    "schedulefree.SGDScheduleFree": InParts(_schedule_free_sgd),
-    "schedulefree.AdamWScheduleFree": InParts(_schedule_free_adam),
-    "prodigyopt.Prodigy": InParts(_prodigy),
+FOREIGN: dict[str, InParts] = {
+    "schedulefree.SGDScheduleFree": _schedule_free_sgd,
+    "schedulefree.AdamWScheduleFree": _schedule_free_adam,
+    "prodigyopt.Prodigy": _prodigy,
 }
 BUILT_IN: dict[type[optim.Optimizer], InParts] = {
-    optim.SGD: InParts(_sgd),
-    optim.Adam: InParts(_adam),
-    optim.AdamW: InParts(_adam),
-    optim.NAdam: InParts(_nadam),
-    optim.RAdam: InParts(_radam),
-    optim.Adamax: InParts(_adamax),
-    optim.RMSprop: InParts(_rmsprop),
-    optim.Adagrad: InParts(_adagrad),
+    optim.SGD: _sgd,
+    optim.Adam: _adam,
+    optim.AdamW: _adam,
+    optim.NAdam: _nadam,
+    optim.RAdam: _radam,
+    optim.Adamax: _adamax,
+    optim.RMSprop: _rmsprop,
+    optim.Adagrad: _adagrad,
 }

@@ -20,7 +20,7 @@ Rule = Callable[[Group, Mapping[str, Any]], Scalar]
 # moves it by about lr, so this limit leaves the answer as it is.
 _MOST_STEPS = 10
 
-_RULES: dict[type[Optimizer], Rule | InParts] = {**BUILT_IN}
+_REGISTERED: dict[type | None, Rule] = {}
 
 
 def register_step_size(optimizer_type: type[Optimizer], rule: Rule) -> None:
@@ -43,16 +43,16 @@ def register_step_size(optimizer_type: type[Optimizer], rule: Rule) -> None:
     """
     if not (isinstance(optimizer_type, type) and issubclass(optimizer_type, Optimizer) and callable(rule)):
         raise TypeError("Pass a subclass of torch.optim.Optimizer and a function of (group, state).")
-    _RULES[optimizer_type] = rule
+    _REGISTERED[optimizer_type] = rule
 
 
-def _rule_of(cls: type) -> Rule | InParts | None:
-    return _RULES.get(cls) or FOREIGN.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}")
+def _known_rule(cls: type) -> InParts | None:
+    return BUILT_IN.get(cls) or FOREIGN.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}")
 
 
 def rule_owner(kind: type) -> type | None:
     """The nearest class that has a rule."""
-    return next(filter(_rule_of, kind.__mro__), None)
+    return next((cls for cls in kind.__mro__ if cls in _REGISTERED or _known_rule(cls)), None)
 
 
 class StepSizes:
@@ -61,24 +61,23 @@ class StepSizes:
     def __init__(self, optimizer: Optimizer, precondition: bool) -> None:
         self._optimizer = optimizer
         owner = rule_owner(type(optimizer))
-        self._rule = None if owner is None else _rule_of(owner)
-        if not precondition:
-            self._rule = InParts(learning_rate)
+        self._users_rule = _REGISTERED.get(owner) if precondition else None
+        self._rule = _known_rule(owner or object) if precondition else learning_rate
         self._first_counts: dict[Tensor, float] = {}
 
     def is_per_weight(self, group: Group) -> bool:
         """Whether η is known to be a tensor in the long run. Raises if there is no rule."""
-        return not callable(self._rule) and self._step(group, 1e9).accumulator is not None
+        return not self._users_rule and self._step(group, 1e9).accumulator is not None
 
     def has_memory(self, group: Group) -> bool:
         """Whether a step may depend on earlier gradients."""
-        return callable(self._rule) or self.is_per_weight(group) or self._step(group, 1e9).momentum > 0
+        return bool(self._users_rule or self.is_per_weight(group) or self._step(group, 1e9).momentum)
 
     def _step(self, group: Group, count: Scalar) -> Step:
         try:
-            if not isinstance(self._rule, InParts):
+            if self._rule is None:
                 raise NoRule
-            return self._rule.step(group, host_scalar(group["lr"]), count)
+            return self._rule(group, host_scalar(group["lr"]), count)
         except NoRule as option:
             name = " with ".join([type(self._optimizer).__name__, *option.args])
             raise ValueError(
@@ -89,9 +88,9 @@ class StepSizes:
 
     def of(self, group: Group, weights: Sequence[Tensor]) -> Iterator[tuple[list[int], StepSize]]:
         """η for each set of the weights, by their indices, that shares its scalar parts."""
-        if callable(self._rule):
+        if self._users_rule:
             for index, weight in enumerate(weights):
-                yield [index], self._registered(self._rule, group, weight)
+                yield [index], self._registered(self._users_rule, group, weight)
             return
         state = self._optimizer.state
         counts = [state[weight].get("step", 1) if weight in state else 1 for weight in weights]
