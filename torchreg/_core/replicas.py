@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import TypeAlias
 
 import torch
 from torch import distributed, nn
@@ -12,14 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from .model.wrappers import Resolved
 from .tensors import has_float64, in_float64
 
+Ranks: TypeAlias = "distributed.ProcessGroup | None"
+
 
 def is_distributed() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
-def summed(
-    numbers: list[float], group: "distributed.ProcessGroup | None", device: torch.device
-) -> list[float]:
+def summed(numbers: list[float], group: Ranks, device: torch.device) -> list[float]:
     if group is None:
         return numbers
     total = torch.tensor(numbers, dtype=torch.float64, device=device if has_float64(device) else "cpu")
@@ -33,29 +34,22 @@ class Replicas:
         self.given = given
 
     @cached_property
-    def group(self) -> "distributed.ProcessGroup | None":
+    def group(self) -> Ranks:
         """That of the DDP around the model. If it was not passed, only a search can find it."""
         if not (isinstance(self.given, nn.Module) and is_distributed()):
             return None
-        own = set(map(id, self.given.parameters()))
-        return self.declared() or next(
-            (
-                item.process_group
-                for item in gc.get_objects()
-                if issubclass(type(item), DistributedDataParallel)
-                and not own.isdisjoint(map(id, item.parameters()))
-            ),
-            None,
-        )
+        if (declared := self.declared()) is not None:
+            return declared
+        own = set(self.given.parameters())
+        wrappers = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+        return next((each.process_group for each in wrappers if not own.isdisjoint(each.parameters())), None)
 
-    def declared(self) -> "distributed.ProcessGroup | None":
+    def declared(self) -> Ranks:
         """That of a DDP that was passed."""
         modules = self.given.modules() if isinstance(self.given, nn.Module) else ()
-        return next(
-            (each.process_group for each in modules if isinstance(each, DistributedDataParallel)), None
-        )
+        return next((m.process_group for m in modules if isinstance(m, DistributedDataParallel)), None)
 
-    def group_or_world(self) -> "distributed.ProcessGroup | None":
+    def group_or_world(self) -> Ranks:
         return (self.group or distributed.group.WORLD) if is_distributed() else None
 
     def forget(self) -> None:

@@ -78,9 +78,7 @@ class CollapseMonitor:
             names, norms = self._pending.pop(0)
             for name, norm in zip(names, norms.read(), strict=True):
                 self._norms[name], self._largest[name] = norm, max(self._largest[name], norm)
-        shares = {
-            name: norm / self._largest[name] for name, norm in self._norms.items() if self._largest[name]
-        }
+        shares = {name: self._norms[name] / largest for name, largest in self._largest.items() if largest}
         if message := self._zeroed(shares) or self._flattened(shares):
             self._has_warned = True
             warnings.warn(message, stacklevel=2)

@@ -145,9 +145,7 @@ Schedule = Controller | Callable[[int], float]
 
 
 def check_schedule(schedule: object) -> None:
-    if isinstance(schedule, type) or not (
-        schedule is None or callable(schedule) or isinstance(schedule, Controller)
-    ):
+    if isinstance(schedule, type) or not (callable(schedule) or isinstance(schedule, Controller | None)):
         raise TypeError(
             f"schedule is {schedule!r}. Pass a function of the step, such as torchreg.schedules.Linear(0, 1, "
             "steps=100)."

@@ -215,9 +215,8 @@ class Plan:
         return {name: _snapshot(self._estimates.get(part, {})) for name, part in _by_name(self.penalty)}
 
     def load_estimates(self, state: StoredState) -> None:
-        self._estimates.update(
-            {part: _snapshot(state.get(name, {})) for name, part in _by_name(self.penalty)}
-        )
+        for name, part in _by_name(self.penalty):
+            self._estimates[part] = _snapshot(state.get(name, {}))
 
 
 def _by_name(penalty: Penalty) -> list[tuple[str, Penalty]]:

@@ -49,6 +49,5 @@ class Residuals:
 def write_towards_zero(target: Tensor, exact: Tensor) -> None:
     """Rounding to nearest could step back out of a constraint's ball."""
     rounded = exact.to(target.dtype)
-    target.copy_(
-        torch.where(rounded.abs() > exact.abs(), rounded.nextafter(torch.zeros_like(rounded)), rounded)
-    )
+    inner = rounded.nextafter(torch.zeros_like(rounded))
+    target.copy_(torch.where(rounded.abs() > exact.abs(), inner, rounded))

@@ -104,9 +104,8 @@ class KeepZeros(Hook):
             return
         reshard(self.model)
         self._weights = {name: p for name, p in parameters_by_name(self.model).items() if id(p) in stepped}
-        new = [
-            p for name, p in self._weights.items() if id(p) not in self._stepped and name not in self.masks()
-        ]
+        masked = self.masks()
+        new = [p for name, p in self._weights.items() if id(p) not in self._stepped and name not in masked]
         masks = ((p, gather(p.detach()) == 0) for p in new)
         self._masks.add((p, mask) for p, mask in masks if not mask.all())
         self._stepped = stepped

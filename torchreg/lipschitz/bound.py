@@ -38,9 +38,8 @@ class _Certain:
     def pairs(self, matrices: Sequence[Tensor]) -> tuple[list[float], Tensor]:
         factors, rows = certain_chain(matrices, self._advance)
         others = rows if len(rows) > 1 else 0 * rows
-        return factors, torch.cdist(
-            rows.double(), others.double(), compute_mode="donot_use_mm_for_euclid_dist"
-        )
+        distances = torch.cdist(rows.double(), others.double(), compute_mode="donot_use_mm_for_euclid_dist")
+        return factors, distances
 
     def convolution(self, key: str, convolution: Convolution, weight: Tensor) -> float:
         norm = convolution_norm(convolution, weight)
@@ -84,17 +83,12 @@ def certainly(module: nn.Module, input_shape: tuple[int, ...]) -> Iterator[tuple
     with EXPORTING:
         captured = capture(module, input_shape)
         with torch.inference_mode(False), torch.no_grad(), exact_arithmetic(captured.example.device):
-            layers = checked_layers(captured, module)  # a refusal should not wait for the norms
+            count = checked_layers(captured, module)  # a refusal should not wait for the norms
             if not any(map(user_rule, module.modules())):  # such a rule speaks of single examples
                 _try_a_batch(module, input_shape, captured.example)
-            with tqdm(
-                desc="lipschitz_bound", total=layers, unit="layer", delay=_PATIENCE, leave=False
-            ) as bar:
-                yield (
-                    captured,
-                    _Certain(bar.update),
-                    1 + (1e-12 if captured.example.dtype == torch.float64 else 5e-7),
-                )
+            margin = 1 + (1e-12 if captured.example.dtype == torch.float64 else 5e-7)
+            with tqdm(desc="lipschitz_bound", total=count, unit="layer", delay=_PATIENCE, leave=False) as bar:
+                yield captured, _Certain(bar.update), margin
 
 
 def _is_usable(tensor: Tensor) -> bool:

@@ -59,9 +59,8 @@ def capture(model: nn.Module, input_shape: tuple[int, ...]) -> Captured:
             ) from error
     signature = program.graph_signature
     names = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
-    constants: dict[str, Any] = {
-        k: program.constants[v] for k, v in signature.inputs_to_lifted_tensor_constants.items()
-    }
+    lifted = signature.inputs_to_lifted_tensor_constants
+    constants: dict[str, Any] = {name: program.constants[key] for name, key in lifted.items()}
     for node in program.graph.find_nodes(op="get_attr", sort=False):
         constants[node.name] = getattr(program.graph_module, node.target)
     return Captured(program.graph, names, constants, example, aliasing)

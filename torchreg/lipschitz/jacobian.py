@@ -16,12 +16,7 @@ from .._core.tensors import backend_flag
 def checked(model: nn.Module, inputs: Tensor, purpose: str, training: bool = False) -> nn.Module:
     """A shared-weight copy to differentiate."""
     module = runnable(model, purpose)
-    if (
-        not isinstance(inputs, Tensor)
-        or not inputs.is_floating_point()
-        or inputs.ndim == 0
-        or len(inputs) == 0
-    ):
+    if not (isinstance(inputs, Tensor) and inputs.is_floating_point() and inputs.ndim and len(inputs)):
         raise ValueError(
             f"{purpose} differentiates by the inputs. Pass a non-empty batch as one float tensor."
         )

@@ -57,9 +57,8 @@ def lipschitz_lower_bound(model: nn.Module, inputs: Tensor) -> float:
     # A backward pass can disagree with its forward, as in a straight-through estimator.
     measured, reach = 0.0, max(x.norm().item(), 1.0) / direction.norm().item()
     for length in _SECANT_LENGTHS:
-        measured = max(
-            measured, *(secant(stand_in, x, x + sign * length * reach * direction) for sign in (1, -1))
-        )
+        for sign in (1, -1):
+            measured = max(measured, secant(stand_in, x, x + sign * length * reach * direction))
         if measured >= 0.99 * slope:
             return slope
     return measured

@@ -39,9 +39,8 @@ def shared_gains(nodes: Sequence[fx.Node]) -> dict[fx.Node, float] | None:
         while name_of(node) in RESHAPES and "dtype" not in arguments_of(node):
             node = node.all_input_nodes[0]
         form = reader.form(node)
-        blocks[
-            frozenset(part for term in form for part in (term if isinstance(term, frozenset) else [term]))
-        ].append(form)
+        involved = (part for term in form for part in (term if isinstance(term, frozenset) else [term]))
+        blocks[frozenset(involved)].append(form)
     if any(len(parts) > 2 for parts in blocks):
         return None
     uses: dict[tuple[fx.Node, int | None], Tensor] = {}  # the squared gain of each entry
@@ -61,9 +60,8 @@ def _steepest(parts: list[Part], forms: list[Form]) -> float:
     slopes = torch.tensor([[form.get(part, 0.0) for part in parts] for form in forms], dtype=torch.float64)
     kinks = torch.tensor([[form.get(frozenset(parts), 0.0)] for form in forms], dtype=torch.float64)
     across = kinks * torch.tensor([1, -1][: len(parts)])
-    return (
-        max(torch.linalg.matrix_norm(slopes + side * across, 2).item() for side in (1, -1)) if parts else 0.0
-    )
+    sides = (1, -1) if parts else ()
+    return max((torch.linalg.matrix_norm(slopes + side * across, 2).item() for side in sides), default=0.0)
 
 
 class _Reader:
@@ -91,19 +89,14 @@ class _Reader:
             return _absolute(self.form(first))
         if name == "relu":
             return _larger(self.form(first), {}, 1)
-        if (
-            name in ("mul", "div")
-            and isinstance(second, int | float)
-            and second
-            and not arguments.get("rounding_mode")
-        ):
+        is_scaled = name in ("mul", "div") and not arguments.get("rounding_mode")
+        if is_scaled and isinstance(second, int | float) and second:
             return _sum((second if name == "mul" else 1 / second, self.form(first)))
         if not isinstance(second, fx.Node):
             return None
         if name in ("add", "sub"):
-            return _sum(
-                (1, self.form(first)), (arguments["alpha"] * (1 if name == "add" else -1), self.form(second))
-            )
+            factor = arguments["alpha"] * (1 if name == "add" else -1)
+            return _sum((1, self.form(first)), (factor, self.form(second)))
         if name in ("maximum", "max", "minimum", "min"):
             return _larger(self.form(first), self.form(second), 1 if "max" in name else -1)
         if name == "where":
@@ -113,9 +106,8 @@ class _Reader:
     def _chosen(self, condition: fx.Node, first: Form, second: Form) -> Form | None:
         """`where` is continuous only if it compares what it chooses between."""
         compared = [arguments_of(condition).get(name) for name in ("self", "other")]
-        if name_of(condition) not in COMPARISONS or not all(
-            isinstance(each, fx.Node) and _shape(each) == _shape(condition) for each in compared
-        ):
+        are_alike = all(isinstance(each, fx.Node) and _shape(each) == _shape(condition) for each in compared)
+        if name_of(condition) not in COMPARISONS or not are_alike:
             return None
         forms = [self.form(each) for each in compared if each is not None]
         sides = [side for side in (1, -1) if forms[::side] == [first, second]]
@@ -132,11 +124,8 @@ def _sum(*scaled: tuple[float, Form]) -> Form:
 
 def _absolute(form: Form) -> Form | None:
     parts = [term for term in form if isinstance(term, Part)]
-    return (
-        {frozenset(parts): abs(form[parts[0]])}
-        if len(form) == len(parts) == 2 and not sum(form.values())
-        else None
-    )
+    is_a_difference = len(form) == len(parts) == 2 and not sum(form.values())
+    return {frozenset(parts): abs(form[parts[0]])} if is_a_difference else None
 
 
 def _larger(first: Form, second: Form, sign: int) -> Form | None:
@@ -151,9 +140,8 @@ def _shape(node: fx.Node) -> torch.Size | None:
 
 def _picked(node: fx.Node) -> tuple[fx.Node, int | None, Tensor]:
     """The tensor that a node's entries come from, and their numbers in it."""
-    item, producer = (
-        (node.args[1], node.all_input_nodes[0]) if node.target is operator.getitem else (None, node)
-    )
+    is_an_item = node.target is operator.getitem
+    item, producer = (node.args[1], node.all_input_nodes[0]) if is_an_item else (None, node)
     name, arguments = name_of(producer), arguments_of(producer)
     if name in _PICKS and "dtype" not in arguments and len(producer.all_input_nodes) == 1:
         source, along, entries = _picked(producer.all_input_nodes[0])
@@ -166,19 +154,15 @@ def _picked(node: fx.Node) -> tuple[fx.Node, int | None, Tensor]:
         if name_of(source) in RESHAPES:  # the code may build the same view twice
             source = _first_like(source)
         along = axes[0] % source.meta["val"].ndim
-        return (
-            source,
-            along,
-            _numbers(source).select(along, -1 if "max" in name else 0).reshape(node.meta["val"].shape),
-        )
+        entries = _numbers(source).select(along, -1 if "max" in name else 0)
+        return source, along, entries.reshape(node.meta["val"].shape)
     return node, None, _numbers(node)
 
 
 def _first_like(node: fx.Node) -> fx.Node:
     """The earliest reshape of the same tensor to the same shape."""
-    return next(
-        each for each in node.all_input_nodes[0].users if (each.target, each.args) == (node.target, node.args)
-    )
+    siblings = node.all_input_nodes[0].users
+    return next(each for each in siblings if (each.target, each.args) == (node.target, node.args))
 
 
 def _numbers(node: fx.Node) -> Tensor:

@@ -96,11 +96,8 @@ class _Walk:
         if node.name in self.captured.tensor_names:
             path, _, name = self.captured.tensor_names[node.name].rpartition(".")
             tensor = getattr(module_at(self.evaluated, path), name)
-            return (
-                tensor
-                if id(getattr(module_at(self.model, path), name, None)) in self.trained
-                else tensor.detach()
-            )
+            is_trained = id(getattr(module_at(self.model, path), name, None)) in self.trained
+            return tensor if is_trained else tensor.detach()
         if node.name in self.captured.constants:
             return self.captured.constants[node.name]
         return Flow(node.name, self.norms, log_of(1.0))
@@ -145,9 +142,8 @@ class _Walk:
         if node.target is operator.getitem:
             flow = self.values[node.args[0]]  # type: ignore[index]
         elif name == "ruled_module":
-            flow = call.x.times(
-                self._ruled_gain(module_at(self.evaluated, call["path"]), tuple(call.input_shape[1:]))
-            )
+            module = module_at(self.evaluated, call["path"])
+            flow = call.x.times(self._ruled_gain(module, tuple(call.input_shape[1:])))
         elif name in RULES:
             if not self.norms.is_certain and self._tracks_statistics(call):
                 # Shrinking what comes before only shrinks the running variance, and the bound stays.

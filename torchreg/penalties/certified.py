@@ -129,10 +129,8 @@ def _spread(logits: Tensor, model: nn.Module) -> float:
     if (total := sum(count for count, _, _ in shares)) < 2:
         return math.inf
     middle = sum(count * mean for count, mean, _ in shares) / total
-    squares = add_up(
-        [count * (variance + (mean - middle).square()).mean() for count, mean, variance in shares]
-    )
-    return (squares / total).sqrt().item()
+    squares = [count * (variance + (mean - middle).square()).mean() for count, mean, variance in shares]
+    return (add_up(squares) / total).sqrt().item()
 
 
 def _worst_case(logits: Tensor, shifts: Tensor, labels: Tensor) -> Tensor:

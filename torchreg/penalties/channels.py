@@ -88,9 +88,8 @@ class ChannelLasso(Penalty):
                 cache["fingerprint"] = Fingerprint(module, example.outputs)
                 if not groups.number:
                     raise ValueError(f"{_NO_CHANNELS} {_obstacles(groups)}".strip())
-                cache.update(
-                    groups=groups, pricing=Pricing.of(groups, self.count, self.multiple), signature=signature
-                )
+                pricing = Pricing.of(groups, self.count, self.multiple)
+                cache.update(groups=groups, pricing=pricing, signature=signature)
         return ChannelNorms(cache["groups"], cache["pricing"], parameters)
 
     def _check(self, model: Resolved) -> None:

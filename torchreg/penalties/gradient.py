@@ -59,9 +59,8 @@ class GradientPenalty(Unpickled, nn.Module):
             forked_generators(inputs.device) if self._keeps_the_mode else nullcontext(),
             outputs_at(stand_in, inputs, _NAME, args, kwargs) as (x, y),
         ):
-            rows = jacobian_rows(
-                x, y.sum(1, keepdim=True) if self.outputs == "sum" else y, create_graph=differentiable
-            )
+            outputs = y.sum(1, keepdim=True) if self.outputs == "sum" else y
+            rows = jacobian_rows(x, outputs, create_graph=differentiable)
             squares = reduce(torch.add, (upcast(row).square().sum(1) for row in rows))
         if self.target is not None:
             flat = squares == 0  # where the root's slope is infinite

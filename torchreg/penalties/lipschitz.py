@@ -100,9 +100,8 @@ class Lipschitz(Penalty):
         layers = _Layers()
         log_lipschitz(captured, module, layers, selected)
         # Errors multiply along the network, so a layer gets more iterations than in SpectralNorm.
-        found = spectral_norms(
-            layers.operators, *self._memory.estimation(module, self.training), iterations=2
-        )
+        estimation = self._memory.estimation(module, self.training)
+        found = spectral_norms(layers.operators, *estimation, iterations=2)
         return dict(zip(layers.operators, found, strict=True))
 
     def _term(self, use: Use) -> Term:
@@ -116,9 +115,8 @@ class Lipschitz(Penalty):
         checked_layers(self._captured(module), module)
 
     def _options(self) -> dict[str, object]:
-        return {"input_shape": self.input_shape, "target": self.target} | (
-            {"every": self.every} if self.every > 1 else {}
-        )
+        every = {"every": self.every} if self.every > 1 else {}
+        return {"input_shape": self.input_shape, "target": self.target, **every}
 
 
 class _Layers(Estimates):

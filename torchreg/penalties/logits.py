@@ -49,9 +49,8 @@ class _LogSumExp(torch.autograd.Function):
             return (scale[..., None] * (logits - result[..., None]).exp()).to(logits.dtype)
         gradient = logits.new_empty(logits.shape)
         columns = (t.reshape(result.numel(), -1) for t in (gradient, logits, result, scale))
-        for out, piece, total, factor in zip(
-            *(t.split(_PIECE // logits.shape[-1] + 1) for t in columns), strict=True
-        ):
+        pieces = (column.split(_PIECE // logits.shape[-1] + 1) for column in columns)
+        for out, piece, total, factor in zip(*pieces, strict=True):
             out.copy_((piece - total).exp_().mul_(factor))
         return gradient
 

@@ -113,9 +113,8 @@ def _distance(adapters: list[Adapter], kept: Kept | None) -> Tensor:
     with full_precision(like.device):
         if (magnitude := adapters[0].magnitude()) is not None:
             direction = _merged(adapters[0], adapters[0].factors())
-            weight = (
-                direction * upcast(gather(magnitude)).reshape(-1, 1) / direction.norm(dim=1, keepdim=True)
-            )
+            lengths = upcast(gather(magnitude)).reshape(-1, 1)
+            weight = direction * lengths / direction.norm(dim=1, keepdim=True)
             return (weight - _merged(adapters[0], _start(adapters[0], kept))).square().sum()
         ups, downs = zip(*(pair for adapter in adapters for pair in _move(adapter, kept)), strict=True)
         up, down = torch.cat(ups, 2), torch.cat(downs, 1)

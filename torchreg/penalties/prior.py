@@ -60,10 +60,8 @@ class Prior(WeightPenalty):
     def _negative_log_density(self, tensor: Tensor, name: str) -> Tensor:
         distribution = self._like(tensor)
         shape = distribution.batch_shape + distribution.event_shape
-        if shape.numel() > 1 and (
-            len(shape) > tensor.ndim
-            or any(n not in (1, m) for n, m in zip(shape[::-1], tensor.shape[::-1], strict=False))
-        ):
+        sizes = zip(shape[::-1], tensor.shape[::-1], strict=False)
+        if shape.numel() > 1 and (len(shape) > tensor.ndim or any(n not in (1, m) for n, m in sizes)):
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}, which a prior of shape {tuple(shape)} does not "
                 "fit. Use scalar parameters, or choose the weights with include."

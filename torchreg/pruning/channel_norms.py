@@ -34,9 +34,8 @@ class Pricing(NamedTuple):
                 total=groups.macs.total,
                 least=costs.min().item(),
             )
-        may_go = _arranged(
-            groups, multiple, in_float64(torch.arange(groups.number, device=sizes.device))
-        ).isfinite()
+        places = in_float64(torch.arange(groups.number, device=sizes.device))
+        may_go = _arranged(groups, multiple, places).isfinite()
         return cls(sizes, tally._replace(most=tally.of(may_go)), costs, multiple)
 
 
@@ -66,9 +65,8 @@ class ChannelNorms:
         return list(self._weights.values())
 
     def _rows(self, name: str, tensor: Tensor) -> Tensor:
-        return (
-            upcast(tensor).transpose(0, self._groups.axes[name]).reshape(len(self._groups.members[name]), -1)
-        )
+        count = len(self._groups.members[name])
+        return upcast(tensor).transpose(0, self._groups.axes[name]).reshape(count, -1)
 
     def _totals(self, by_row: Mapping[str, Tensor]) -> Tensor:
         groups = torch.cat([self._groups.members[name] for name in by_row])
@@ -117,9 +115,8 @@ class ChannelNorms:
 
         @lru_cache(maxsize=1)  # most models make one chunk, which is then gathered once
         def gathered(index: int) -> ChunkProx:
-            return ChunkProx(
-                chunks[index], self._weights, self._groups.axes, step_of, costs[chunks[index].span]
-            )
+            chunk = chunks[index]
+            return ChunkProx(chunk, self._weights, self._groups.axes, step_of, costs[chunk.span])
 
         before = self._power_sums(2).sqrt()
         norms = torch.cat([gathered(index).solve() for index in range(len(chunks))])

@@ -67,18 +67,17 @@ class ChunkProx:
 
     def apply(self, norms: Tensor, factors: Tensor, spared: Tensor) -> None:
         """Writes the shrunk groups times their factors, and leaves the spared ones as they were."""
-        for block, old, s, limits in zip(
-            self._blocks, self._olds, self._thresholds, self._limits, strict=True
-        ):
+        blocks = zip(self._blocks, self._olds, self._thresholds, self._limits, strict=True)
+        for block, old, s, limits in blocks:
             r, factor, stays = (values[block.groups, None] for values in (norms, factors, spared))
             new = torch.where(stays | (s <= self._floor), old, old * (factor * r / (r + s)))
             parts = new.split([rows.number for rows in block.members])
             for (name, which, _), part, limit in zip(block.members, parts, limits, strict=True):
                 weight = self._weights[name]
                 part = part.view(-1, *weight.shape[1:]).to(weight.dtype)
-                weight[which] = (
-                    part if limit is None else part.clamp(weight[which] - limit, weight[which] + limit)
-                )
+                if limit is not None:
+                    part = part.clamp(weight[which] - limit, weight[which] + limit)
+                weight[which] = part
 
 
 def _stacked(parts: Sequence[Tensor]) -> Tensor:

@@ -70,9 +70,8 @@ def compact(
     _warn_of_survivors(graph, labels, reasons)
     if verbose:
         before, after = (sum(p.numel() for p in each.parameters()) for each in (original, smaller))
-        print(
-            f"Parameters: {before:,} -> {after:,}. MACs: {graph.macs:,} -> {trace(smaller, example).macs:,}."
-        )
+        macs = trace(smaller, example).macs
+        print(f"Parameters: {before:,} -> {after:,}. MACs: {graph.macs:,} -> {macs:,}.")
     return smaller
 
 
@@ -100,9 +99,8 @@ def _reasons_to_stay(model: nn.Module, graph: Graph, labels: Ids) -> Reasons:
 
 def _copied(original: nn.Module) -> nn.Module:
     # Pruning and weight_norm leave computed tensors behind, which deepcopy refuses.
-    computed = [
-        t for m in original.modules() for t in vars(m).values() if isinstance(t, Tensor) and not t.is_leaf
-    ]
+    attributes = (value for module in original.modules() for value in vars(module).values())
+    computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
     try:
         return copy.deepcopy(original, {id(tensor): tensor.detach().clone() for tensor in computed})
     except (RuntimeError, TypeError) as error:
@@ -117,9 +115,8 @@ def _narrowed(model: nn.Module, graph: Graph, labels: Ids, goes: Flags) -> nn.Mo
             constants = in_float64(values.where(torch.tensor(folded, device=values.device), 0))
             if (shift := in_float64(Mixing(layer).matrix()).sum(2) @ constants.nan_to_num()).any():
                 bias = shift if layer.bias is None else shift + layer.bias.to(shift.device)
-                layer.bias = nn.Parameter(
-                    bias.to(layer.weight.dtype).to(values.device), layer.weight.requires_grad
-                )
+                bias = bias.to(layer.weight.dtype).to(values.device)
+                layer.bias = nn.Parameter(bias, layer.weight.requires_grad)
     narrow(model, without(graph, labels, goes))
     return model
 
@@ -140,10 +137,7 @@ class _Check:
 
     def passes(self, smaller: nn.Module) -> bool:
         with suppress(Exception):
-            return all(
-                agree(example.outputs(shared_weight_copy(smaller)), expected)
-                for example, expected in self._cases
-            )
+            return all(agree(case.outputs(shared_weight_copy(smaller)), own) for case, own in self._cases)
         return False
 
 

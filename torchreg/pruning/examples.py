@@ -125,9 +125,8 @@ def agree(found: list[Tensor], expected: list[Tensor]) -> bool:
 
 
 def _is_same(found: Tensor, expected: Tensor) -> bool:
-    if found.shape != expected.shape or not (
-        expected.numel() and (expected.is_floating_point() or expected.is_complex())
-    ):
+    is_rounded = expected.numel() and (expected.is_floating_point() or expected.is_complex())
+    if found.shape != expected.shape or not is_rounded:
         return found.equal(expected)
     share = max(2e-5, 8 * torch.finfo(expected.dtype).eps)
     # A mask's value, such as −inf or the lowest float, says nothing of the others' scale.

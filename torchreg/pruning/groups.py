@@ -99,9 +99,8 @@ def _try_heads(model: nn.Module, example: Example, graph: Graph, labels: Ids, re
         if port.side != "out" or len(set(heads)) < 2:
             continue
         if (kind := type(module_at(model, port.layer.rpartition(".")[0]))) not in runs:
-            narrow(
-                trial := shared_weight_copy(model), without(graph, labels, np.arange(graph.size) == heads[0])
-            )
+            trial = shared_weight_copy(model)
+            narrow(trial, without(graph, labels, np.arange(graph.size) == heads[0]))
             try:
                 runs[kind] = example.outputs(trial) is not None
             except Exception:  # it is the user's code

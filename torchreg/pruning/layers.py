@@ -59,12 +59,9 @@ class Mixing(LayerRule):
         return isinstance(self.layer, TRANSPOSED_CONVOLUTIONS) or is_transposed_linear(self.layer)
 
     def sides(self) -> dict[str, Side]:
-        return {
-            "in": Side({"weight": int(not self.inputs_first)}, ("in_features", "in_channels", "nx")),
-            "out": Side(
-                {"weight": int(self.inputs_first), "bias": 0}, ("out_features", "out_channels", "nf")
-            ),
-        }
+        inputs = Side({"weight": int(not self.inputs_first)}, ("in_features", "in_channels", "nx"))
+        outputs = Side({"weight": int(self.inputs_first), "bias": 0}, ("out_features", "out_channels", "nf"))
+        return {"in": inputs, "out": outputs}
 
     def matrix(self) -> Tensor:
         """(outputs, inputs, kernel positions)."""
@@ -128,9 +125,8 @@ class Depthwise(_Through):
 
     def changed(self, call: Call, x: Channels, port: Port) -> Channels:
         is_empty = (self.layer.weight.flatten(1) == 0).all(1).cpu().view_as(x.states)
-        return Channels(
-            x.ids, _as_convolved(call, x).states.masked_fill(is_empty, CONSTANT), x.sources | {port}
-        )
+        states = _as_convolved(call, x).states.masked_fill(is_empty, CONSTANT)
+        return Channels(x.ids, states, x.sources | {port})
 
 
 class Normalisation(_Through):
@@ -149,9 +145,8 @@ class Normalisation(_Through):
             states = states.view_as(groups).amin(1, keepdim=True).expand_as(groups).reshape(states.shape)
         if layer.weight is None or layer.bias is None:
             return x._replace(states=states)
-        return Channels(
-            x.ids, states.masked_fill((layer.weight == 0).cpu().view_as(states), CONSTANT), frozenset([port])
-        )
+        is_empty = (layer.weight == 0).cpu().view_as(states)
+        return Channels(x.ids, states.masked_fill(is_empty, CONSTANT), frozenset([port]))
 
 
 class Slopes(_Through):

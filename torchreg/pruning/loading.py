@@ -92,17 +92,12 @@ def _fit(model: nn.Module, state: Mapping[str, Tensor]) -> Kept:
             continue
         prefix = f"{path}." if path else ""
         if isinstance(rule, Mixing) and layer.bias is None and f"{prefix}bias" in state:  # a folded constant
-            layer.bias = nn.Parameter(
-                rule.matrix().new_zeros(len(rule.matrix())), rule.layer.weight.requires_grad
-            )
+            zeros = rule.matrix().new_zeros(len(rule.matrix()))
+            layer.bias = nn.Parameter(zeros, rule.layer.weight.requires_grad)
         for side in rule.sides():
             for name, (tensor, axis) in rule.tensors(side).items():
-                stored = state.get(prefix + name)
-                if (
-                    stored is not None
-                    and stored.ndim == tensor.ndim
-                    and stored.shape[axis] < tensor.shape[axis]
-                ):
+                stored = state.get(prefix + name, tensor)
+                if stored.ndim == tensor.ndim and stored.shape[axis] < tensor.shape[axis]:
                     kept[Port(path, side)] = torch.arange(stored.shape[axis]), tensor.shape[axis]
     narrow(model, kept)
     return kept

@@ -63,17 +63,10 @@ def _follow_heads(parent: nn.Module, before: list[int], after: list[int]) -> Non
     shares = [Fraction(new, old) for new, old in zip(after, before, strict=True)]
     if not (counts and shares) or any((numbers[name] * shares[0]).denominator > 1 for name in counts):
         return
-    widths = {
-        Fraction(old, parts)
-        for old, share in zip(before, shares, strict=True)
-        for parts in (1, 3)
-        if share == shares[0]
-    }
-    sizes = [
-        name
-        for name in numbers
-        if _WIDTH.fullmatch(name) and numbers[name] in widths and not _is_per_head(name)
-    ]
+    alike = [old for old, share in zip(before, shares, strict=True) if share == shares[0]]
+    widths = {Fraction(old, parts) for old in alike for parts in (1, 3)}
+    named = [name for name in numbers if _WIDTH.fullmatch(name) and not _is_per_head(name)]
+    sizes = [name for name in named if numbers[name] in widths]
     for name in {*counts, *sizes}:
         setattr(parent, name, int(numbers[name] * shares[0]))
 

@@ -144,14 +144,12 @@ def _movement(call: Call, x: Channels) -> Sequence[Channels] | None:
         return None
     function = Tensor.reshape if call.name == "view" else call.function
     moved = function(x.codes(call.args[0]), *call.args[1:], **call.kwargs)
-    parts = [
-        Channels.decoded(codes, x.sources) for codes in ([moved] if isinstance(moved, Tensor) else moved)
-    ]
+    moved = [moved] if isinstance(moved, Tensor) else moved
+    parts = [Channels.decoded(codes, x.sources) for codes in moved]
     is_sliced = call.name in ("getitem", "narrow", "split", "chunk", "unbind")
     # The code names the sizes of such parts, and only attention is known to keep them in attributes.
-    if any(
-        len(y.axes) > len(x.axes) or (is_sliced and not y.ids.flatten().equal(x.ids.flatten())) for y in parts
-    ):
+    is_cut = is_sliced and not all(y.ids.flatten().equal(x.ids.flatten()) for y in parts)
+    if is_cut or any(len(y.axes) > len(x.axes) for y in parts):
         if call.name == "chunk":  # as in a gated block with one fused layer
             call.graph.halves.append(([part.flat for part in parts], call.obstacle))
         else:
@@ -183,9 +181,8 @@ def _concatenation(call: Call) -> Channels | None:
 def _beside(call: Call, x: Channels, other: object) -> Channels | None:
     """Channels along which another tensor changes cannot go one by one."""
     shape = other.shape if isinstance(other, Tensor) else ()
-    return call.graph.joined(
-        x, [call.ndim - len(shape) + axis for axis, size in enumerate(shape) if size > 1]
-    )
+    axes = [call.ndim - len(shape) + axis for axis, size in enumerate(shape) if size > 1]
+    return call.graph.joined(x, axes)
 
 
 @_rule("add sub mul div truediv radd rsub rmul iadd isub imul itruediv")
@@ -194,9 +191,8 @@ def _arithmetic(call: Call) -> Channels | None:
     x, y = (found and call.aligned(found) for found in map(call.known, operands))
     if x is not None and y is not None and x.axes and y.axes:
         return _combined(call, x, y)
-    (x, _), (y, other) = sorted(
-        zip((x, y), operands, strict=True), key=lambda pair: not (pair[0] and pair[0].axes)
-    )
+    pairs = zip((x, y), operands, strict=True)
+    (x, _), (y, other) = sorted(pairs, key=lambda pair: not (pair[0] and pair[0].axes))
     if x is None or not isinstance(other, Tensor):
         return x
     if y is not None:

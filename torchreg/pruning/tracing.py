@@ -24,9 +24,8 @@ from .graph import CONSTANT, INPUT_INDEPENDENT, ZERO, Channels, Graph, Port, Wor
 from .layers import Mixing, rule_for
 from .operations import RULES, Call
 
-_MULTIPLYING = re.compile(
-    r"linear|conv|mm$|matmul|einsum|attention|lstm|gru|rnn"
-)  # counting the rest is slow
+# Counting the others is slow.
+_MULTIPLYING = re.compile(r"linear|conv|mm$|matmul|einsum|attention|lstm|gru|rnn")
 _DECIDED = "the forward pass branches on a value, and another branch may read them"
 _REVEALING = ("item", "tolist", "numpy", "bool", "int", "float", "index")
 
@@ -122,11 +121,8 @@ class _Tracer(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         before = {id(tensor): self.known(tensor) for tensor in tensors}  # the call may write to them
-        with (
-            _counting()
-            if _MULTIPLYING.search(name) and not self._model.training
-            else nullcontext() as counter
-        ):
+        is_counted = _MULTIPLYING.search(name) and not self._model.training
+        with _counting() if is_counted else nullcontext() as counter:
             result = func(*args, **kwargs)
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         self.branches |= name in _REVEALING and not results
@@ -162,9 +158,8 @@ class _Tracer(TorchFunctionMode):
         for result, channels in zip(results, found, strict=False):
             if (is_even := channels.states >= CONSTANT).any():  # then any one entry tells the value
                 first = result[tuple(slice(None) if size > 1 else slice(1) for size in channels.ids.shape)]
-                channels = channels._replace(
-                    states=channels.states.where(~is_even, (first == 0).cpu() * (ZERO - CONSTANT) + CONSTANT)
-                )
+                even = (first == 0).cpu() * (ZERO - CONSTANT) + CONSTANT
+                channels = channels._replace(states=channels.states.where(~is_even, even))
             self._known[result], self._from_floats[result] = (channels, result._version), True
             if is_made:
                 self._graph.constants.append(channels.ids[channels.states >= INPUT_INDEPENDENT].numpy())

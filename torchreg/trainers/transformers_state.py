@@ -35,9 +35,8 @@ def add_point(log_history: list[State], point: State) -> None:
 
     A point has an entry of its own, since a model card makes a column of each key beside "eval_loss".
     """
-    entry = {
-        f"curves/{split}/{tag}": value for split, own in point["scores"].items() for tag, value in own.items()
-    }
+    splits = point["scores"].items()
+    entry = {f"curves/{split}/{tag}": value for split, own in splits for tag, value in own.items()}
     is_after_another = bool(log_history) and log_history[-1].get("step") == point["step"]
     log_history.insert(len(log_history) - is_after_another, {"step": point["step"]} | entry)
 

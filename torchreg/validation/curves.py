@@ -11,7 +11,7 @@ from torch import distributed, nn
 from .._core.checks import State, StoredState, check_count, check_module, check_state
 from .._core.evaluation import Evaluator, Loss
 from .._core.model.wrappers import unwrap
-from .._core.replicas import Replicas, is_distributed
+from .._core.replicas import Ranks, Replicas, is_distributed
 from .._core.stored import CURVES_FORMAT
 from .._core.tensors import is_sharded
 from .board import Board
@@ -124,7 +124,7 @@ class Curves:
         self._tell()
 
 
-def _ranks(model: nn.Module) -> "distributed.ProcessGroup | None":
+def _ranks(model: nn.Module) -> Ranks:
     """Only a model that is distributed in the form that it was given promises a call on every rank."""
     world = distributed.group.WORLD if any(map(is_sharded, model.parameters())) else None
     return Replicas(model).declared() or world

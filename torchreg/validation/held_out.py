@@ -13,7 +13,7 @@ from torch import distributed
 from .._core.batches import examples_in, tensors_in
 from .._core.evaluation import Evaluator, Through
 from .._core.model.running import own_randomness
-from .._core.replicas import summed
+from .._core.replicas import Ranks, summed
 from .._core.tensors import is_sharded
 from .reading import check_batches, is_shuffled, reading
 from .sample import Batch, Rows, Sample
@@ -25,14 +25,13 @@ _LARGE = 1_000_000  # parameters; such a model's sample is smaller and its check
 _SAMPLE, _LARGE_SAMPLE, _FEW = 2048, 512, 128  # examples
 _ENDLESS, _CUT = 10_000, 1000  # batches; a stream with no length that outlasts the first is cut at the second
 
-Ranks = Callable[[], "distributed.ProcessGroup | None"]
 Scores = dict[str, float]
 
 
 class HeldOut:
     """Its numbers are means over the examples of all ranks, in eval mode and with no gradient."""
 
-    def __init__(self, name: str, data: Iterable[object], evaluator: Evaluator, ranks: Ranks) -> None:
+    def __init__(self, name: str, data: Any, evaluator: Evaluator, ranks: Callable[[], Ranks]) -> None:
         """`ranks` is asked late, as DDP may yet wrap the model. Of "train", only the sample is checked."""
         self.name, self.evaluator, self.ranks, self._is_sampled = name, evaluator, ranks, name == "train"
         self.device = evaluator.device()

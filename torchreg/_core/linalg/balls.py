@@ -15,9 +15,8 @@ def soft_threshold(tensor: Tensor, threshold: Scalar) -> Tensor:
 def excess(magnitudes: Tensor, threshold: Tensor, cost: float = 1.0) -> Tensor:
     """For each row: Σ cost·(m − cost·θ)₊, and how fast that falls as θ grows."""
     over = (magnitudes - cost * threshold.to(magnitudes.dtype).to(magnitudes.device)).clamp_min_(0)
-    return in_float64(
-        torch.stack([cost * over.sum(-1, keepdim=True), cost**2 * over.sign_().sum(-1, keepdim=True)])
-    )
+    total = cost * over.sum(-1, keepdim=True)
+    return in_float64(torch.stack([total, cost**2 * over.sign_().sum(-1, keepdim=True)]))
 
 
 def ball_threshold(parts: Sequence[Callable[[Tensor], Tensor]], bound: float) -> tuple[Tensor, Tensor]:

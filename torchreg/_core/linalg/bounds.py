@@ -91,10 +91,8 @@ def padding_gain(convolution: Convolution) -> float:
     if convolution.padding_mode == "zeros" or _wraps_exactly(convolution):
         return 1.0
     assert convolution.size is not None
-    sources = convolution.pad(
-        torch.arange(math.prod(convolution.size)).double().reshape(1, 1, *convolution.size)
-    )
-    return math.sqrt(sources.long().flatten().bincount().max().item())
+    positions = torch.arange(math.prod(convolution.size)).double().reshape(1, 1, *convolution.size)
+    return math.sqrt(convolution.pad(positions).long().flatten().bincount().max().item())
 
 
 def _wraps_exactly(convolution: Convolution) -> bool:

@@ -49,9 +49,8 @@ def smooth_chain(matrices: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
 
 def _solved(gram: Tensor, right: Tensor) -> Tensor:
     """(2·I − gram)⁻¹·right."""
-    return torch.linalg.solve_ex(
-        2 * torch.eye(len(gram), dtype=gram.dtype, device=gram.device) - gram, right
-    )[0]
+    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    return torch.linalg.solve_ex(2 * identity - gram, right)[0]
 
 
 def top_eigenvalue(gram: Tensor) -> Tensor:

@@ -42,9 +42,8 @@ class Convolution:
             return tuple(values) * (len(kernel) // len(values))
 
         if isinstance(padding, str):
-            reach = [
-                d * (k - 1) * (padding == "same") for k, d in zip(kernel, per_axis(dilation), strict=True)
-            ]
+            axes = zip(kernel, per_axis(dilation), strict=True)
+            reach = [d * (k - 1) if padding == "same" else 0 for k, d in axes]
             sides = tuple((total // 2, total - total // 2) for total in reach)
         else:
             sides = tuple((p, p) for p in per_axis(padding))
@@ -117,9 +116,8 @@ class Convolution:
         """The adjoint of `polyphase`, as a view where it can be."""
         axes = len(self.kernel)
         is_flipped = shape[0] // self.groups > shape[1] * math.prod(self.phases)
-        weight = (kernel.transpose(1, 2) if is_flipped else kernel).reshape(
-            *shape[:2], *self.phases, *self.taps
-        )
+        weight = kernel.transpose(1, 2) if is_flipped else kernel
+        weight = weight.reshape(*shape[:2], *self.phases, *self.taps)
         weight = weight.permute(0, 1, *(2 + axis + offset for axis in range(axes) for offset in (axes, 0)))
         weight = weight.reshape(*shape[:2], *(t * p for t, p in zip(self.taps, self.phases, strict=True)))
         for axis, size in enumerate(self.kernel):

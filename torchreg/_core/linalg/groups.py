@@ -36,9 +36,8 @@ def shrink_groups_unevenly(groups: Tensor, thresholds: Tensor) -> Tensor:
         shifted = norm + thresholds
         ratios = (magnitudes / shifted).square_()
         length = ratios.sum(1, keepdim=True)
-        rise = torch.where(
-            length <= 1, 0, length * (length.sqrt() - 1) / ratios.div_(shifted).sum(1, keepdim=True)
-        )
+        slope = ratios.div_(shifted).sum(1, keepdim=True)
+        rise = torch.where(length <= 1, 0, length * (length.sqrt() - 1) / slope)
         norm = norm + rise
         if has_converged(norm, rise):
             break

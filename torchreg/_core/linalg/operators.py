@@ -157,9 +157,8 @@ class UnboundedConvolution(Operator):
     def gram(self, x: Tensor, state: State) -> tuple[Tensor, Tensor]:
         phases, conjugates = (each[:, :, None, None] for each in self._phases(state))
         z = (self._per_tap(x) * phases).sum(-1)
-        return z, _real_product(
-            (z[..., None] * conjugates).flatten(-2), [kernel.mT for kernel in self._kernels]
-        )
+        spread = (z[..., None] * conjugates).flatten(-2)
+        return z, _real_product(spread, [kernel.mT for kernel in self._kernels])
 
     def pairing(self, left: Tensor, right: Tensor, state: State) -> Tensor:
         kernel = self.weight[state["probe"][0] // len(self.grid)] if len(self.weight) > 1 else self.weight
@@ -176,9 +175,8 @@ class UnboundedConvolution(Operator):
 
         left, right, conjugates = map(at_best, (found.left, found.right, self._phases(found.state)[1]))
         columns = (right.mT * conjugates).flatten(1)
-        return Estimate(
-            sigma, torch.view_as_real(left[:, 0]).mT, torch.view_as_real(columns).mT, {"probe": best}
-        )
+        rows, columns = (torch.view_as_real(each).mT for each in (left[:, 0], columns))
+        return Estimate(sigma, rows, columns, {"probe": best})
 
     def climb(self, left: Tensor, right: Tensor, state: State) -> State:
         """One gradient step on ln|left·B(ω)·rightᴴ|, short enough not to overshoot a peak."""

@@ -47,10 +47,8 @@ def estimate(
     states = [_starting_state(op, kept.get(name), effort) for name, op in operators.items()]
     members = list(operators.values())
     batches = _batches(members)
-    joined = [
-        members[batch[0]].joined([members[i] for i in batch[1:]]) if batch[1:] else members[batch[0]]
-        for batch in batches
-    ]
+    alike = [[members[index] for index in batch] for batch in batches]
+    joined = [first.joined(others) if others else first for first, *others in alike]
     merged = [_merged([states[index] for index in batch]) for batch in batches]
     for _ in range(iterations):
         together, merged = refine(joined, merged)
@@ -69,9 +67,8 @@ def _batches(operators: Sequence[Operator]) -> list[list[int]]:
     """Layers of one shape share their small operations, each of which is a launch on an accelerator."""
     batches: dict[object, list[int]] = defaultdict(list)
     for index, op in enumerate(operators):
-        batches[index if op.likeness is None else (op.likeness, op.weight.dtype, op.weight.device)].append(
-            index
-        )
+        key = index if op.likeness is None else (op.likeness, op.weight.dtype, op.weight.device)
+        batches[key].append(index)
     return [batch for alike in batches.values() for batch in _split(alike, operators[alike[0]].workspace)]
 
 

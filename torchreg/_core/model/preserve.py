@@ -78,11 +78,9 @@ class _CopyOnWrite(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _memory(value: object) -> int:
-    is_plain = (
-        isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter) and torch._C._has_storage(value)
-    )
-    return value.untyped_storage()._cdata if is_plain else 0  # type: ignore[attr-defined]
+def _memory(value: Any) -> int:
+    is_plain = type(value) in (Tensor, nn.Parameter) and torch._C._has_storage(value)
+    return value.untyped_storage()._cdata if is_plain else 0
 
 
 @contextmanager
@@ -122,7 +120,9 @@ def _stand_in(module: nn.Module, copies: "_Copies", undo: ExitStack) -> None:
     for name in _HOOKS:  # transformers adds some when they are first needed
         attributes[name] = attributes[name].copy()
     if buffers := module._buffers:
-        _replace(buffers, [name for name, b in buffers.items() if not _is_packed(b)], copies, undo)
+        _replace(
+            buffers, [name for name, b in buffers.items() if b is None or not _is_packed(b)], copies, undo
+        )
     if _checkpoints(module) and module.training and not any(map(_checkpoints, list(module.modules())[1:])):
         attributes["forward"] = partial(_checkpointed, module.forward)
     if attributes.get("max_norm") is not None and (weight := module._parameters.get("weight")) is not None:
@@ -132,10 +132,8 @@ def _stand_in(module: nn.Module, copies: "_Copies", undo: ExitStack) -> None:
         attributes.update(training=True, dropout=0.0)
 
 
-def _is_packed(buffer: Tensor | None) -> bool:
-    return (
-        buffer is not None and buffer.ndim > 1 and buffer.numel() > _PACKED and not buffer.is_floating_point()
-    )
+def _is_packed(buffer: Tensor) -> bool:
+    return buffer.ndim > 1 and buffer.numel() > _PACKED and not buffer.is_floating_point()
 
 
 def _checkpoints(module: nn.Module) -> bool:

@@ -94,9 +94,8 @@ class _Copier:
         for name, value in list(vars(original).items()):
             attributes[name] = self._attribute(value)
         attributes["_compiled_call_impl"] = None
-        stand_in._buffers.update(
-            {name: self._attribute(buffer) for name, buffer in stand_in._buffers.items()}
-        )
+        for name, buffer in stand_in._buffers.items():
+            stand_in._buffers[name] = self._attribute(buffer)
         if getattr(stand_in, "max_norm", None) is not None and "weight" in stand_in._parameters:
             # Such an embedding rescales its rows in place.
             attributes["_parameters"]["weight"] = attributes["_parameters"]["weight"].clone()

@@ -49,10 +49,9 @@ class Slot:
             return "norms"
         if "bias" in self.attribute:
             return "biases"
-        flat = all(
-            p.ndim < 2 and not isinstance(p, nn.UninitializedParameter) for p in self.parameters.values()
-        )
-        return "norms" if flat or self.is_disguised_vector else None
+        tensors = self.parameters.values()
+        is_flat = all(p.ndim < 2 and not isinstance(p, nn.UninitializedParameter) for p in tensors)
+        return "norms" if is_flat or self.is_disguised_vector else None
 
     @property
     def is_disguised_vector(self) -> bool:
@@ -119,9 +118,7 @@ def _own_slots(prefix: str, owners: tuple[nn.Module, ...]) -> list[Slot]:
     if "parametrizations" in module._modules:
         for name, chain in module.get_submodule("parametrizations").named_children():
             computed[name] = dict(chain.named_parameters(f"parametrizations.{name}"))
-    slots = [
-        Slot(prefix + name, owners, name, sources, True) for name, sources in computed.items() if sources
-    ]
+    slots = [Slot(prefix + name, owners, name, own, computed=True) for name, own in computed.items() if own]
     return slots + [Slot(prefix + name, owners, name, {name: p}) for name, p in plain.items()]
 
 

@@ -21,9 +21,7 @@ _checked: WeakSet[nn.Module] = WeakSet()
 def has_own_forward(layer: nn.Module | None) -> bool:
     stock = next((cls for cls in (nn.Linear, *CONVOLUTIONS) if isinstance(layer, cls)), None)
     names = ("forward", "_conv_forward")
-    return stock is not None and any(
-        getattr(type(layer), n, None) is not getattr(stock, n, None) for n in names
-    )
+    return bool(stock) and any(getattr(type(layer), n, None) is not getattr(stock, n, None) for n in names)
 
 
 def refuse_stack(site: Site, penalty: str) -> None:
@@ -46,8 +44,7 @@ def refuse_own_forward(site: Site) -> None:
         if has_own_forward(layer) and not _acts_as_stock(shared_weight_copy(layer)):
             raise ValueError(
                 f"{type(layer).__name__} has its own forward, which does not apply its weight as the stock "
-                "layer "
-                'does. Exclude it, or pass conv="reshape" for the norm of the weight as it is stored.'
+                'layer does. Exclude it, or pass conv="reshape" for the norm of the weight as it is stored.'
             )
         _checked.add(layer)
 

@@ -94,9 +94,8 @@ def refuse_sharding(engine: str) -> None:
 
 def refuse_deepspeed(*objects: object) -> None:
     for item in objects:  # Accelerate and Lightning wrap it in classes of their own; a name only refuses
-        if any(
-            cls.__module__.startswith("deepspeed") or "DeepSpeed" in cls.__name__ for cls in type(item).mro()
-        ):
+        classes = type(item).mro()
+        if any(cls.__module__.startswith("deepspeed") or "DeepSpeed" in cls.__name__ for cls in classes):
             refuse_sharding("DeepSpeed")
 
 

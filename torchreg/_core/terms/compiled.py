@@ -43,9 +43,8 @@ class CompiledFormula(Formula):
     def add_gradient(self, sites: Sites, targets: Sequence[Tensor], scale: Scalar) -> None:
         weights = self._weights(sites)
         # In place, a target and its weight have to be one tensor for the compiler.
-        outputs = [
-            w if t is site.tensor else local(t) for site, w, t in zip(sites, weights, targets, strict=True)
-        ]
+        triples = zip(sites, weights, targets, strict=True)
+        outputs = [weight if target is site.tensor else local(target) for site, weight, target in triples]
         if not self._ran(_add_gradients, self._value, sites, weights, outputs, _strengths(sites) * scale):
             super().add_gradient(sites, targets, scale)
 

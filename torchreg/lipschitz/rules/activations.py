@@ -71,9 +71,8 @@ def _celu(call: Call) -> Flow:
 
 @rule("softplus")
 def _softplus(call: Call) -> Flow:
-    if (
-        call["threshold"] < 20 or abs(call["beta"]) < 1e-3
-    ):  # from the default on, the jump is below float32's resolution
+    # From the default threshold on, the jump is below float32's resolution.
+    if call["threshold"] < 20 or abs(call["beta"]) < 1e-3:
         raise NoBound("it jumps at a threshold this low")
     return call.x
 

@@ -107,11 +107,8 @@ def _scaled(call: Call, name: str, factor: float | Tensor) -> Flow:
     x = call[name] if call.broadcast(name) == 1 else call[name].times(call.broadcast(name))
     if not isinstance(factor, Tensor):
         return x.sloped(abs(factor))
-    return x.scaled(call.node.name, upcast(factor) if factor.is_floating_point() else factor.to(_wide(call)))
-
-
-def _wide(call: Call) -> torch.dtype:
-    return torch.promote_types(call.node.meta["val"].dtype, torch.float32)
+    factor = upcast(factor) if factor.is_floating_point() else factor.to(call.wide_dtype)
+    return x.scaled(call.node.name, factor)
 
 
 @rule("maximum minimum max min")

@@ -39,6 +39,11 @@ class Call:
     def input_shape(self) -> torch.Size:
         return shape_of(next(iter(self.nodes.values())))
 
+    @property
+    def wide_dtype(self) -> torch.dtype:
+        """The result's, in float32 or better."""
+        return torch.promote_types(self.node.meta["val"].dtype, torch.float32)
+
     def broadcast(self, name: str) -> float:
         """The gain from repeating an argument to the result's shape."""
         return math.sqrt(shape_of(self.node).numel() / max(shape_of(self.nodes[name]).numel(), 1))

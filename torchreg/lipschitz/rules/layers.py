@@ -49,17 +49,13 @@ def _convolution(call: Call) -> Flow:
         transposed="output_padding" in call.args,
     )
     # Layers with a padding_mode pad first. Taken together, the two operations have a far tighter bound.
-    if (
-        source.target is torch.ops.aten.pad.default
-        and not layer.transposed
-        and not any(map(any, layer.padding))
-    ):
+    is_padded = source.target is torch.ops.aten.pad.default
+    if is_padded and not layer.transposed and not any(map(any, layer.padding)):
         arguments: tuple[Any, ...] = (*source.args, "constant")
         inner, sides, mode = arguments[:3]
         if mode != "constant" and len(sides) == 2 * len(layer.kernel) and min(sides) >= 0:
-            layer = replace(
-                layer, padding=tuple(zip(sides[-2::-2], sides[::-2], strict=True)), padding_mode=mode
-            )
+            padding = tuple(zip(sides[-2::-2], sides[::-2], strict=True))
+            layer = replace(layer, padding=padding, padding_mode=mode)
             x, source = call.values[inner], inner
     return x.through(call.node.name, weight, layer.between(shape_of(source), shape_of(call.node)))
 
@@ -78,11 +74,7 @@ def _batch_norm(call: Call) -> Flow:
 @rule("layer_norm group_norm rms_norm")
 def _normalisation(call: Call) -> Flow:
     """Reached where the input has no variance, so it is large but not loose."""
-    eps = (
-        torch.finfo(torch.promote_types(call.node.meta["val"].dtype, torch.float32)).eps
-        if call["eps"] is None
-        else call["eps"]
-    )
+    eps = torch.finfo(call.wide_dtype).eps if call["eps"] is None else call["eps"]
     if eps <= 0:
         raise NoBound("eps is 0")
     x = call.x.times(eps**-0.5)

@@ -67,23 +67,16 @@ def _resampling(call: Call) -> Flow:
     if "torchreg_gain" not in call.node.meta:
         operation: Any = call.node.target
         like, size = call.node.meta["val"], call.input_shape[2:]
-        dtype = torch.promote_types(like.dtype, torch.float32)
         # The choice of kernel, and so of rounding, depends on the memory format and the channels.
-        formats = [
-            torch.contiguous_format,
-            *{2: [torch.channels_last], 3: [torch.channels_last_3d]}.get(len(size), []),
-        ]
+        others = {2: [torch.channels_last], 3: [torch.channels_last_3d]}.get(len(size), [])
 
         def resample(memory_format: torch.memory_format, image: Tensor) -> Tensor:
-            batch = image.to(like.device, dtype).expand(1, min(call.input_shape[1], 4), *size)
-            resampled = operation(
-                batch.contiguous(memory_format=memory_format), *call.node.args[1:], **call.node.kwargs
-            )
-            return resampled[0, 0].flatten().cpu().double()
+            batch = image.to(like.device, call.wide_dtype).expand(1, min(call.input_shape[1], 4), *size)
+            batch = batch.contiguous(memory_format=memory_format)
+            return operation(batch, *call.node.args[1:], **call.node.kwargs)[0, 0].flatten().cpu().double()
 
-        call.node.meta["torchreg_gain"] = max(
-            _norm_by_combs(partial(resample, each), size) for each in formats
-        )
+        norms = [_norm_by_combs(partial(resample, each), size) for each in (torch.contiguous_format, *others)]
+        call.node.meta["torchreg_gain"] = max(norms)
     return call.x.times(call.node.meta["torchreg_gain"])
 
 
