@@ -163,3 +163,13 @@ def test_a_hugging_face_model_s_head():
     fit(model, optimizer, 40, own, [part[:64] for part in rows])
     best.load_best()
     assert_close(model.classifier.weight, kept(best)["factor"] * kept(best)["weights"]["classifier.weight"])
+
+
+@pytest.mark.parametrize("stepped", [slice(0, 2), slice(0, 3), slice(None)], ids=["body", "no bias", "all"])
+def test_loading_twice_applies_the_factor_once(stepped):
+    optimizer = optim.Adam(list((model := network()).parameters())[stepped], 0.02)
+    best = torchreg.keep_best(model, optimizer, [VAL], loss)
+    fit(model, optimizer, 150)
+    for _ in range(2):
+        best.load_best()
+        assert whole(model) == pytest.approx(kept(best)["loss"]) and kept(best)["factor"] != 1

@@ -79,8 +79,8 @@ class BestWeights(Hook):
         if is_schedule_free(self.optimizer) or any(hasattr(each, "train_mode") for each in self.wrappers):
             raise ValueError("A schedule-free optimizer averages the weights itself. Leave out keep_best.")
         self.validation, self._checks_itself, self.replicas = validation, checks_itself, validation.replicas
-        self._weights = TrainedWeights(self.model, self.optimizer, validation.evaluator.called or ())
-        self._head = validation.head
+        self._head, called = validation.head, validation.evaluator.called or ()
+        self._weights = TrainedWeights(self.model, self.optimizer, called, self._head and self._head.layer)
         self.replicas.forget()
         self.record = Record()
         self._scored_by: object = None

@@ -30,9 +30,14 @@ class TrainedWeights:
     _listening: ClassVar["WeakSet[TrainedWeights]"] = WeakSet()
     _hook: ClassVar[RemovableHandle | None] = None
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, called: Iterable[nn.Module]) -> None:
-        """`called` are the modules that the loss runs, which may lie outside of the model."""
-        self._model, self._optimizer = model, optimizer
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, called: Iterable[nn.Module], head: nn.Module | None
+    ) -> None:
+        """`called` are the modules that the loss runs, which may lie outside of the model.
+
+        The `head` gets a factor each time that it is loaded, so it is kept even if no optimizer steps it.
+        """
+        self._model, self._optimizer, self._head = model, optimizer, head
         inside = set(model.modules())
         self._outside = [module for module in called if module not in inside]
         self.average: dict[str, Tensor] = {}
@@ -94,7 +99,8 @@ class TrainedWeights:
                 self.average, self._samples = {}, {}
                 break
             self.average[name] = mean.to(tensors[name].device) if is_alike else _own(tensors[name])
-        stepped = set(parameters_of(*self.optimizers))
+        changing = {p for p in parameters_of(*self.optimizers) if p.requires_grad}
+        changing.update(self._head.parameters() if self._head else ())
         others = {name: tensor for name, tensor in tensors.items() if name not in self.average}
         samples = on_the_host(map(_sample, others.values()))
         for (name, tensor), sample in zip(others.items(), samples, strict=True):
@@ -102,7 +108,7 @@ class TrainedWeights:
             if has_moved:
                 self.drop(f"{name!r} changed with no optimizer's step")
             is_statistic = not isinstance(tensor, nn.Parameter) and tensor.numel() <= _SMALL_BUFFER
-            if has_moved or is_statistic or (tensor.requires_grad and tensor in stepped):
+            if has_moved or is_statistic or tensor in changing:
                 self.average[name] = _own(tensor)
                 if self.kept is not None:
                     self.kept.weights[name] = tensor.detach().to("cpu", copy=True)
