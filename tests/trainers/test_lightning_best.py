@@ -78,6 +78,30 @@ def test_no_callback_scheduler_logger_or_file_hears_of_the_extra_validations(tmp
     assert fitter.test(datamodule=Data(), ckpt_path="best", verbose=False)[0]["val_f1"] == f1(module)
 
 
+@pytest.mark.parametrize("owner", ["trainer", "logger"])
+def test_what_validation_writes_to_the_log_folder_stays_as_without_the_callbacks(owner, tmp_path):
+    class Plots(Classifier):
+        def on_fit_start(self):
+            Path(self.logger.log_dir, "plots").mkdir(parents=True)
+
+        def validation_step(self, batch, index):
+            super().validation_step(batch, index)
+            self.write(f"batch-{index}")
+
+        def on_validation_epoch_end(self):
+            self.write(f"epoch-{self.current_epoch}")
+
+        def write(self, name):
+            Path(getattr(self, owner).log_dir, "plots", name).write_text(str(self(VAL[0][:1]).tolist()))
+
+    files = []
+    for name, ours in (("plain", []), ("kept", [KeepBest(), Curves(None)])):
+        saver, logger = ModelCheckpoint(monitor="val_f1", mode="max"), CSVLogger(tmp_path, name)
+        fitted(Plots(), saver, *ours, epochs=4, logger=logger)
+        files.append({path.name: path.read_text() for path in Path(logger.log_dir, "plots").iterdir()})
+    assert files[0] == files[1] and len(files[0]) == 8
+
+
 class Logs(Classifier):
     def __init__(self, **values):
         super().__init__()

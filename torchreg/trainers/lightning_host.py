@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule
-from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.utilities import CombinedLoader
 
@@ -23,6 +22,7 @@ from ..validation.reading import batches_of, check_batches, left_as_it_was, read
 from . import lightning_features as features
 from . import lightning_loss as losses
 from .host import Host, Monitor, TrainerLoss
+from .lightning_logger import ScratchLogger
 from .lightning_loss import Logged, Place
 
 
@@ -207,7 +207,7 @@ class LightningHost(Host):
             undo.enter_context(own_attributes(*parts))
             for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
                 restore_later(group, undo)  # under manual optimisation, a hook may step a scheduler
-            trainer.callbacks, trainer.loggers = [], [DummyLogger() for _ in trainer.loggers]
+            trainer.callbacks, trainer.loggers = [], list(map(ScratchLogger, trainer.loggers))
             trainer.profiler, trainer.strategy.model = PassThroughProfiler(), self._module  # without DDP
             trainer._logger_connector = type(trainer._logger_connector)(trainer)
             trainer.validating = True

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 from torchmetrics import Metric
 
 from .._core.evaluation import AsWithoutGraph, Loss, is_number
 from ..validation.held_out import WEIGHT
+from .lightning_logger import ScratchLogger
 
 RETURNED = "the loss that validation_step returns"
 _BATCH_INDEX = 1  # a first batch often gets extra work, such as plots
@@ -63,7 +63,7 @@ def _as_in_validation(module: LightningModule, batch: object, place: Place) -> I
     _divert_logs(module, Logged({}, {}), place)
     stage, loggers = trainer.state.stage, trainer.loggers
     trainer.validating = True  # transfer hooks ask this before they augment
-    trainer.loggers = [DummyLogger() for _ in loggers]
+    trainer.loggers = [ScratchLogger(logger) for logger in loggers]
     try:
         batch = trainer.precision_plugin.convert_input(batch)
         batch = module._on_before_batch_transfer(batch, place.number)

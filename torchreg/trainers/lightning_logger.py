@@ -1,0 +1,33 @@
+"""What a LightningModule has for a logger while torchreg runs its validation code."""
+
+import atexit
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from lightning.pytorch.loggers.logger import DummyLogger, Logger
+
+
+class ScratchLogger(DummyLogger):
+    """It logs nothing. What is saved to `trainer.log_dir` is thrown away, and the user's own files stay."""
+
+    def __init__(self, real: Logger) -> None:
+        super().__init__()
+        self._real = real
+
+    @property
+    def log_dir(self) -> str:
+        real, scratch = self._real.log_dir, _scratch_folder()
+        if real is not None and Path(real).is_dir():
+            # Only its folders, which the module may have made for its files.
+            shutil.copytree(real, scratch, copy_function=lambda source, target: None, dirs_exist_ok=True)
+        return scratch
+
+    save_dir = root_dir = log_dir
+
+
+@cache
+def _scratch_folder() -> str:
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="torchreg-"), ignore_errors=True)
+    return folder
