@@ -135,7 +135,9 @@ def test_lightning_s_validation_loop_keeps_its_state_under_these_names():
     class Watching(Task):
         def validation_step(self, batch, index):
             self.log("score", 1.0, batch_size=1)
-            loop = self.trainer.fit_loop.epoch_loop.val_loop
+            loop, logs = self.trainer.fit_loop.epoch_loop.val_loop, self.trainer._logger_connector
+            assert logs._callback_metrics is logs.callback_metrics
+            assert logs._logged_metrics is logs.logged_metrics
             seen.append((loop._max_batches, loop._last_val_dl_reload_epoch, loop._trainer_fn, loop._stage))
             assert [result.meta.name for result in loop._results.values()] == ["score"]
 

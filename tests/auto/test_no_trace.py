@@ -1,6 +1,10 @@
 """With λ at 0, a run with probes, checks and curves equals a run without them, bit for bit."""
 
+from queue import Queue
+from types import SimpleNamespace
+
 import accelerate
+import numpy
 import pytest
 import timm
 import torch
@@ -12,6 +16,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn, optim
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import SumMetric
 
 import torchreg
 from tests import transformers_support
@@ -233,3 +238,73 @@ def test_a_probe_makes_no_float64_tensor_on_the_device():
     with Watch():
         fit(model, optimizer, 5)
     assert max(sizes) < 64  # only the few inner products, which have moved to the CPU
+
+
+class Meter:
+    def __init__(self):
+        self.count, self.total, self.seen = 0, numpy.zeros(1), []
+
+    def update(self, value):
+        self.count += 1
+        self.total += value.item()
+        self.seen.append(value.item())
+
+    def compute(self):
+        return self.count, self.total.item(), self.seen
+
+
+# How a module holds a running sum, adds to it, and reads it.
+SUMS = {
+    "an object": (Meter, Meter.update, Meter.compute),
+    "an object in a dict": (
+        lambda: {"a": Meter()},
+        lambda d, v: d["a"].update(v),
+        lambda d: d["a"].compute(),
+    ),
+    "an object in another": (
+        lambda: SimpleNamespace(a=Meter()),
+        lambda s, v: s.a.update(v),
+        lambda s: s.a.compute(),
+    ),
+    "a metric in a list": (
+        lambda: [SumMetric()],
+        lambda s, v: s[0].update(v),
+        lambda s: s[0].compute().item(),
+    ),
+    "an array": (lambda: numpy.zeros(1), lambda a, v: a.__iadd__(v.item()), lambda a: a.item()),
+    "a tensor in a dict": (
+        lambda: {"a": torch.zeros(())},
+        lambda d, v: d["a"].add_(v),
+        lambda d: d["a"].item(),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SUMS)
+def test_what_a_module_sums_in_validation_stays_its_own(kind):
+    build, update, read = SUMS[kind]
+
+    class Summing(Task):
+        def validation_step(self, batch, index):
+            self.log("val_loss", value := loss(self.net, batch))
+            update(self.sums, value.detach())
+
+    found = []
+    for ours in ([], [Regularize(keep_best=True), Curves(None)]):
+        torch.manual_seed(0)
+        (module := Summing()).sums = build()
+        trainer(*ours, max_steps=12).fit(module, TRAINING, VALIDATION)
+        found.append(read(module.sums))
+    assert found[0] == found[1] != read(build())
+
+
+def test_what_another_thread_or_a_stream_has_is_not_wound_back():
+    model = network()
+    model.queue, model.stream = Queue(), iter(DataLoader(range(9)))
+
+    def reading(model, batch):
+        model.queue.put(int(next(model.stream)))
+        return loss(model, batch)
+
+    torchreg.fisher(model, [VAL, VAL], reading)
+    assert list(model.queue.queue) == [0, 1] and len(list(model.stream)) == 7

@@ -163,6 +163,50 @@ def test_a_metric_that_only_a_callback_logs_has_the_last_word(tmp_path):
     fitted(module := Classifier(), callback := KeepBest(), Accuracy(), saver)
     assert accuracy(module) == pytest.approx(max(saver.best_k_models.values()))
     assert f"own {accuracy(module):.4g}" in callback.handles[0].report()
+    assert "does not give 'own'" in callback.handles[0].report()
+
+
+def test_a_hook_may_read_what_training_has_logged(tmp_path):
+    class Gap(Classifier):
+        def training_step(self, batch, index):
+            self.log("train_loss", value := super().training_step(batch, index))
+            return value
+
+        def on_validation_epoch_end(self):
+            if not self.trainer.sanity_checking:
+                self.log(
+                    "gap",
+                    self.trainer.callback_metrics["val_loss"] - self.trainer.logged_metrics["train_loss"],
+                )
+
+    fitted(Gap(), callback := KeepBest(), ModelCheckpoint(tmp_path, monitor="val_f1", mode="max"))
+    assert "only the trainer's" not in callback.handles[0].report()
+
+
+@pytest.mark.parametrize("monitor", ["val_f1", "val_loss", "worst"])
+def test_a_hook_that_needs_the_trainer_s_own_turn_leaves_the_choice_to_its_results(monitor, tmp_path):
+    class Means(Classifier):
+        def training_step(self, batch, index):
+            self.losses.append((value := super().training_step(batch, index)).detach())
+            return value
+
+        def validation_step(self, batch, index):
+            super().validation_step(batch, index)
+            self.log("worst", F.cross_entropy(self(batch[0]), batch[1]), reduce_fx="max")
+
+        def on_validation_epoch_end(self):
+            if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+                self.log("train_loss", torch.stack(self.losses).mean())  # there are none just after this
+                self.losses.clear()
+
+    (module := Means()).losses = []
+    saver = ModelCheckpoint(tmp_path, monitor=monitor, mode="max" if monitor == "val_f1" else "min")
+    fitter = fitted(module, callback := KeepBest(), saver)
+    report, (logged,) = callback.handles[0].report(), saver.best_k_models.values()
+    own = fitter.validate(module, datamodule=Data(), verbose=False)[0][monitor]
+    assert (own >= logged if saver.mode == "max" else own <= logged) and f" {own:.4g}," in report
+    assert kept(callback.handles[0])["loss"] == pytest.approx(whole(module.net))
+    assert ("raised RuntimeError('stack" in report) == (monitor != "val_loss")
 
 
 def test_a_loss_that_the_trainer_reduces_in_its_own_way_is_the_trainer_s():

@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from .batches import copied, lent, tensors_in
 from .kernels.device import read_together
-from .model.preserve import preserve_parameters, preserve_state, preserve_state_when_called
+from .model.helpers import helpers_of
+from .model.preserve import own_attributes, preserve_parameters, preserve_state, preserve_state_when_called
 from .model.running import own_randomness
 from .model.wrappers import Model, as_it_runs, as_model, in_fabric_precision, reshard
 from .tensors import is_sharded
@@ -77,6 +78,7 @@ class Evaluator:
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(preserve_state({*own, *(self.called or ())}))
+            stack.enter_context(own_attributes(*helpers_of(own[0]) if own else ()))
             in_fabric_precision(self._given)
             called: Iterable[nn.Module] | None = self.called
             if called is None:

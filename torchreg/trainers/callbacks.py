@@ -154,7 +154,7 @@ class Core(Hosted):
         self._trainer_s_best, measure = now, self._validation.measure
         if now is not None and measure is not None and self._offered_at != self._host.step:
             measure.read()  # which tells whether torchreg can
-            if not self._validation.can_be_measured:
+            if self._validation.obstacle:
                 best.offer(Score(score=self._host.agreed({"": now})[""]))
 
     def _settle(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from .._core.evaluation import Loss, is_number
@@ -16,6 +17,7 @@ from ..validation.held_out import Scores
 from ..validation.judge import Score
 from ..validation.scheduled import Measure, Validation
 
+_FAULTS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _SAME = 1e-5  # relative; two sums of the same losses differ only by rounding
 
 
@@ -111,11 +113,20 @@ class TrainerValidation(Validation):
         self.measure = Measure(*monitor, partial(self._read, monitor.name), is_loss)
 
     def _read(self, name: str) -> float | None:
-        if self.can_be_measured:
+        """A hook may count on the trainer's own turn to validate. A real fault comes again there."""
+        if self.obstacle:
+            return None
+        try:
             with self.evaluator.without_trace():
-                results = self._host.agreed(self._host.validate())
-            self.can_be_measured = name in results
-        return results[name] if self.can_be_measured else None
+                results = self._host.validate()
+        except _FAULTS as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            self.obstacle = f"A validation between the trainer's own raised {error!a}"
+            return None
+        if (value := self._host.agreed(results).get(name)) is None:
+            self.obstacle = f"The model's validation does not give {name!a}"
+        return value
 
     def _trainer_s_loss(self) -> float | None:
         """A check may differ from it, where the loss draws noise or the trainer reduces it in its own way."""
@@ -130,11 +141,13 @@ class TrainerValidation(Validation):
 
     def trainer_s_score(self) -> Score | None:
         """Of the weights that it has just validated."""
-        if self.measure is None:
-            loss = self._trainer_s_loss()
-            return None if loss is None else Score(loss)
-        value = self._host.results.get(self.measure.name)
-        return None if value is None or self.measure.is_loss else Score(score=value)
+        if self.measure is None and (loss := self._trainer_s_loss()) is not None:
+            return Score(loss)
+        if self.measure is None or (value := self._host.results.get(self.measure.name)) is None:
+            return None
+        with self.replicas.with_equal_buffers():  # a loss may draw noise, which is the same in each of ours
+            own = self.measure.read() if self.measure.is_loss else None
+        return Score(score=value if own is None else own)
 
     def point(self) -> Scores:
         loss = None if self.counts_tokens or self.rows.are_summed else self._trainer_s_loss()

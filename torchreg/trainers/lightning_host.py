@@ -209,7 +209,11 @@ class LightningHost(Host):
                 restore_later(group, undo)  # under manual optimisation, a hook may step a scheduler
             trainer.callbacks, trainer.loggers = [], list(map(ScratchLogger, trainer.loggers))
             trainer.profiler, trainer.strategy.model = PassThroughProfiler(), self._module  # without DDP
-            trainer._logger_connector = type(trainer._logger_connector)(trainer)
+            real, own = trainer._logger_connector, type(trainer._logger_connector)(trainer)
+            # A hook may read what training has logged. The public properties would compute more.
+            own._callback_metrics.update(real._callback_metrics)
+            own._logged_metrics.update(real._logged_metrics)
+            trainer._logger_connector = own
             trainer.validating = True
             loop = type(self._loop)(trainer, self._loop._trainer_fn, self._loop._stage, False, False)
             loop._data_source, trainer.fit_loop.epoch_loop.val_loop = self._loop._data_source, loop
@@ -221,8 +225,9 @@ class LightningHost(Host):
             losses.reset_metrics(self._module)
             loop._combined_loader = _Together(combined, limits).own()
             loop._max_batches, loop._last_val_dl_reload_epoch = limits, self._trainer.current_epoch
+            earlier = dict(self._trainer.callback_metrics)
             loop.run()
-            return dict(self._trainer.callback_metrics)
+            return {k: v for k, v in self._trainer.callback_metrics.items() if v is not earlier.get(k)}
 
 
 def _results_of(loop: Any) -> dict[str, object]:

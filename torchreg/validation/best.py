@@ -133,14 +133,13 @@ class BestWeights(Hook):
             self._may_keep = all(each.are_met for each in limits.values())
             self._may_average = not any(each.projects or each.makes_zeros for each in limits.values())
             is_free = self._head and not any(self._head.layer.weight in e.bounded for e in limits.values())
-            head = self._head if is_free and self.validation.can_be_measured else None
-            judge = Judge(self.validation, head)
+            judge = Judge(self.validation, self._head, bool(is_free and not self.validation.obstacle))
             if self._weights.kept is None:
                 self.record.score = self.record.step = None
             elif (kept := self.record.score) and self._scored_by != self.validation.identity:
                 with self._weights.using(self._weights.kept):
                     again = judge.as_it_is(factor=kept.factor)
-                if self.validation.can_be_measured:
+                if not self.validation.obstacle:
                     self.record.score = again._replace(next_factor=kept.next_factor)
             self._scored_by = self.validation.identity
             yield judge
@@ -233,6 +232,8 @@ class BestWeights(Hook):
         lines = self.record.report(self.validation, self._is_loaded)
         if self.saved_at is not None:
             lines.append(f"They are the trainer's best checkpoint: {self.saved_at!a}")
+        if obstacle := self.validation.obstacle:
+            lines.append(f"{obstacle}, so keep_best went on with only the trainer's own results.")
         if self._weights.dropped:
             lines.append(f"Earlier weights could not be kept, since {self._weights.dropped}.")
         return lines + self.validation.remarks()
@@ -240,7 +241,7 @@ class BestWeights(Hook):
     @property
     def value(self) -> float | None:
         """Of the kept weights, by the measure that chose them."""
-        return self.record.score and Judge(self.validation, None).value(self.record.score)
+        return self.record.score and Judge(self.validation).value(self.record.score)
 
     def state_dict(self) -> State:
         average = {name: mean.to("cpu", copy=True) for name, mean in self._weights.average.items()}

@@ -23,7 +23,8 @@ class Score(NamedTuple):
 
 class Judge(NamedTuple):
     validation: Validation
-    head: Head | None  # None leaves the last layer as it is
+    head: Head | None = None
+    may_temper: bool = False  # if not, no new factor is sought
 
     def value(self, score: Score) -> float | None:
         return score.loss if self.validation.measure is None else score.score
@@ -42,7 +43,7 @@ class Judge(NamedTuple):
     def tempers_candidates(self) -> bool:
         """Any other measure is read as it is, and only the winner gets a factor."""
         measure = self.validation.measure
-        return self.head is not None and (measure is None or measure.is_loss)
+        return self.may_temper and (measure is None or measure.is_loss)
 
     def _scaled(self, factor: float) -> AbstractContextManager[None]:
         return self.head.scaled(factor) if self.head else nullcontext()
@@ -62,9 +63,11 @@ class Judge(NamedTuple):
 
     def confirmed(self, score: Score) -> Score:
         """What weights that were kept score now, at their best factor unless that harms the measure."""
-        fitted = self.head and self._measured(self._fitted(score.next_factor, math.inf, _SETTLED))
-        if fitted and self.rank(fitted) >= self.rank(score):
-            return fitted
+        fitted = None
+        if self.may_temper:
+            fitted = self._measured(self._fitted(score.next_factor, math.inf, _SETTLED))
+            if self.rank(fitted) >= self.rank(score):
+                return fitted
         with self._scaled(score.factor):
             again = self._measured(score._replace(loss=self.validation.check()["loss"]))
         return max(fitted or again, again, key=self.rank)

@@ -36,7 +36,7 @@ class Validation(HeldOut):
     """`Auto` and `keep_best` share one."""
 
     measure: Measure | None = None
-    can_be_measured = True  # False if only the trainer knows the measure
+    obstacle: str | None = None  # why only the trainer can tell the measure
     loss_name: str | None = None  # a trainer's
 
     def __init__(

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from ..libraries import is_decoder_cache
+from ..libraries import is_decoder_cache, is_instance
 from ..tensors import is_sharded
 from .wrappers import refuse_torchscript
 
@@ -28,6 +28,7 @@ _MACHINERY = frozenset(vars(nn.Module())) - {"training"}
 _HOOKS = [name for name in _MACHINERY if name.startswith(("_forward_", "_backward_"))]
 _PACKED = 1 << 16  # a larger matrix of integers is a quantized weight
 _MOST_ITEMS = 1024  # a longer container is data, and what is in it is shared
+_MOST_ARRAYS, _MOST_ENTRIES = 64, 1 << 22  # so are more arrays in one attribute, or larger ones
 
 
 @contextmanager
@@ -85,10 +86,11 @@ def _memory(value: Any) -> int:
 
 @contextmanager
 def own_attributes(*owners: object) -> Iterator[None]:
-    """The same for objects that are no modules, such as a trainer."""
+    """The same for objects that are no modules, such as a trainer or a meter."""
     with ExitStack() as undo:
+        copies = _Copies(undo)
         for owner in owners:
-            _replace(vars(owner), list(vars(owner)), _Copies(undo), undo)
+            _replace(vars(owner), list(vars(owner)), copies.of, undo)
         yield
 
 
@@ -116,13 +118,12 @@ def _stand_in(module: nn.Module, copies: "_Copies", undo: ExitStack) -> None:
     # PyTorch's own layers write to nothing but their buffers.
     has_hooks = module._forward_hooks or module._forward_pre_hooks
     is_stock = type(module).__module__.startswith("torch.nn.modules") and not has_hooks
-    _replace(attributes, [] if is_stock else attributes.keys() - _MACHINERY, copies, undo)
+    _replace(attributes, [] if is_stock else attributes.keys() - _MACHINERY, copies.of_state, undo)
     for name in _HOOKS:  # transformers adds some when they are first needed
         attributes[name] = attributes[name].copy()
     if buffers := module._buffers:
-        _replace(
-            buffers, [name for name, b in buffers.items() if b is None or not _is_packed(b)], copies, undo
-        )
+        names = [name for name, buffer in buffers.items() if buffer is None or not _is_packed(buffer)]
+        _replace(buffers, names, copies.of_state, undo)
     if _checkpoints(module) and module.training and not any(map(_checkpoints, list(module.modules())[1:])):
         attributes["forward"] = partial(_checkpointed, module.forward)
     if attributes.get("max_norm") is not None and (weight := module._parameters.get("weight")) is not None:
@@ -151,9 +152,9 @@ def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: objec
     return checkpoint(run, *map(without_cache, args), use_reentrant=False)
 
 
-def _replace(attributes: dict, names: Iterable[str], copies: "_Copies", undo: ExitStack) -> None:
+def _replace(attributes: dict, names: Iterable[str], copy_of: Callable, undo: ExitStack) -> None:
     restore_later(attributes, undo)
-    attributes.update({name: copies.of(attributes[name]) for name in names})
+    attributes.update({name: copy_of(attributes[name]) for name in names})
 
 
 def restore_later(attributes: dict, undo: ExitStack) -> None:
@@ -177,22 +178,36 @@ class _Copies:
 
     def __init__(self, undo: ExitStack) -> None:
         self._undo = undo
-        self._tensors: dict[Tensor, Tensor] = {}
+        self._arrays: dict[int, object] = {}
 
-    def of(self, value: object, depth: int = 3) -> object:
-        if isinstance(value, Tensor) and not (value.requires_grad or isinstance(value, nn.Parameter)):
-            if value not in self._tensors:
-                self._tensors[value] = value.clone()
-            return self._tensors[value]
+    def of_state(self, value: object) -> object:
+        """A module's own tensor is copied however large it is."""
+        return self.of(value, value.numel() if isinstance(value, Tensor) else _MOST_ENTRIES)
+
+    def of(self, value: Any, largest: int = _MOST_ENTRIES, depth: int = 3) -> object:
+        if _is_array(value) and _entries(value) <= largest:
+            if id(value) not in self._arrays:
+                self._arrays[id(value)] = value.clone() if isinstance(value, Tensor) else value.copy()
+            return self._arrays[id(value)]
         if isinstance(value, dict | list | set | deque):
             container = copy.copy(value)
+            largest = largest // len(value) if 0 < len(value) <= _MOST_ARRAYS else 0
             if depth and len(value) <= _MOST_ITEMS and isinstance(container, dict | list):
                 for key in list(container) if isinstance(container, dict) else range(len(container)):
-                    if isinstance(container[key], dict | list | set | deque):
-                        container[key] = self.of(container[key], depth - 1)
+                    container[key] = self.of(container[key], largest, depth - 1)
             return container
         rewind_later(value, self._undo)
         return value
+
+
+def _entries(array: Any) -> int:
+    return array.numel() if isinstance(array, Tensor) else array.size
+
+
+def _is_array(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return not (value.requires_grad or isinstance(value, nn.Parameter))
+    return is_instance(value, "numpy.ndarray")
 
 
 def rewind_later(value: object, undo: ExitStack) -> None:

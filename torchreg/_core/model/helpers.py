@@ -1,0 +1,41 @@
+"""The plain objects that a model holds beside its layers, such as a meter or a confusion matrix."""
+
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+
+from torch import nn
+
+_DEPTH, _MOST_ITEMS = 3, 64  # a longer container is data
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning")
+_LOCKS = ("_thread", "threading", "multiprocessing")
+
+
+def helpers_of(model: nn.Module) -> list[object]:
+    """Only the model's own. A layer's may set themselves up in its first pass, which must not be undone."""
+    seen = set(map(id, model.modules()))
+    return list(_helpers_in(vars(model).values(), seen, _DEPTH))
+
+
+def _helpers_in(values: Iterable[object], seen: set[int], depth: int) -> Iterator[object]:
+    for value in values if depth else ():
+        if isinstance(value, dict | list | tuple):
+            if len(value) <= _MOST_ITEMS:
+                yield from _helpers_in(value.values() if isinstance(value, dict) else value, seen, depth - 1)
+        elif id(value) not in seen and _can_be_put_back(value):
+            seen.add(id(value))
+            yield value
+            yield from _helpers_in(vars(value).values(), seen, depth - 1)
+
+
+def _can_be_put_back(value: object) -> bool:
+    """Not so what reads a stream, or shares its state with another thread or a framework."""
+    attributes = getattr(value, "__dict__", None)
+    if type(attributes) is not dict or isinstance(value, ModuleType | Iterator):
+        return False
+    if any(_package(cls) in _FRAMEWORKS for cls in type(value).__mro__ if cls is not nn.Module):
+        return False
+    return not any(_package(type(part)) in _LOCKS for part in attributes.values())
+
+
+def _package(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
