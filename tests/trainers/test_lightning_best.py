@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import Callback, EarlyStopping, LambdaCallback,
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.logger import DummyLogger
+from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
 from tests.hooks.ranks import on_two_ranks
@@ -164,6 +165,57 @@ def test_a_metric_that_only_a_callback_logs_has_the_last_word(tmp_path):
     assert accuracy(module) == pytest.approx(max(saver.best_k_models.values()))
     assert f"own {accuracy(module):.4g}" in callback.handles[0].report()
     assert "does not give 'own'" in callback.handles[0].report()
+
+
+class Thresholds(Classifier):
+    def validation_step(self, batch, index):
+        self.log("val_loss", F.nll_loss((chances := self(batch[0]).softmax(1)).log(), batch[1]))
+        chances[chances < 0.1] = 0  # autograd has saved them
+
+
+class Fills(Classifier):
+    def on_validation_epoch_start(self):
+        self.logits, self.filled = torch.zeros(len(VAL[0]), 4), 0
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", F.cross_entropy(logits := self(batch[0]), batch[1]))
+        self.logits[self.filled : self.filled + len(logits)] = logits
+        self.filled += len(logits)
+
+
+@pytest.mark.parametrize("kind", [Thresholds, Fills])
+def test_a_step_that_writes_in_place_ends_on_the_model_of_a_plain_one(kind):
+    fitted(plain := Classifier(), Regularize(keep_best=True), epochs=8)
+    fitted(module := kind(), callback := Regularize(keep_best=True), epochs=8)
+    assert_close(module.state_dict(), plain.state_dict(), atol=1e-3, rtol=0)
+    assert kept(callback.handles[0])["factor"] != 1
+
+
+def test_a_module_that_validates_its_own_average_is_judged_by_that(tmp_path):
+    class Averaged(Classifier):
+        def on_fit_start(self):
+            self.register_buffer("average", parameters_to_vector(self.parameters()).detach())
+
+        def on_train_batch_end(self, *args):
+            self.average.lerp_(parameters_to_vector(self.parameters()).detach(), 0.3)
+
+        def on_validation_start(self):
+            self.trained = parameters_to_vector(self.parameters()).detach()
+            self.write(self.average)
+
+        def on_validation_end(self):
+            self.write(self.trained)
+
+        def write(self, vector):
+            for p, part in zip(
+                self.parameters(), vector.split([p.numel() for p in self.parameters()]), strict=True
+            ):
+                p.data.copy_(part.view_as(p))
+
+    saver = ModelCheckpoint(tmp_path, monitor="val_loss")
+    fitter = fitted(module := Averaged(), callback := KeepBest(), saver, epochs=14)
+    own = fitter.validate(module, datamodule=Data(), verbose=False)[0]["val_loss"]
+    assert own <= min(saver.best_k_models.values()) and f"val_loss {own:.4g}," in callback.handles[0].report()
 
 
 def test_a_hook_may_read_what_training_has_logged(tmp_path):

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -22,6 +22,7 @@ from .tensors import is_sharded
 Loss = Callable[[Any, Any], Any]
 Values = Mapping[str, Any]
 Through = Callable[[Callable[[], Values]], Values]  # it runs one batch, and may add numbers
+Gradient = tuple[Tensor, Sequence[Tensor | None]]
 
 
 def check_loss(loss: object) -> None:
@@ -38,6 +39,11 @@ class AsWithoutGraph(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def copying_saved_tensors() -> AbstractContextManager[object]:
+    """Code that validates may overwrite what a backward pass needs, as when it thresholds its outputs."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
+
+
 class Evaluator:
     """Probes, checks, curves and `fisher` all run the model through this, in eval mode and uncompiled."""
 
@@ -47,6 +53,7 @@ class Evaluator:
         self._given, self.loss, self._name = model, loss, f"{user}'s loss(model, batch)"
         self.called: list[nn.Module] | None = None  # in the first run, and in that order
         self._is_reentrant: bool | None = None
+        self._overwrites = False
 
     def parameters(self) -> list[Tensor]:
         return list(self.model.parameters() if isinstance(self.model, nn.Module) else self.model)
@@ -136,10 +143,18 @@ class Evaluator:
         numbers = iter(read_together([value for values in found for value in values.values()]))
         return [{key: next(numbers) for key in values} for values in found]
 
-    def gradient(
-        self, batch: object, weights: Sequence[Tensor], scale: float = 1.0
-    ) -> tuple[Tensor, Sequence[Tensor | None]]:
+    def gradient(self, batch: object, weights: Sequence[Tensor], scale: float = 1.0) -> Gradient:
         """The batch's loss, and `scale` times its gradient."""
+        try:
+            with copying_saved_tensors() if self._overwrites else nullcontext():
+                return self._gradient(batch, weights, scale)
+        except RuntimeError as error:  # any other fault comes again
+            if self._overwrites or isinstance(error, torch.OutOfMemoryError):
+                raise
+        self._overwrites = True
+        return self.gradient(batch, weights, scale)
+
+    def _gradient(self, batch: object, weights: Sequence[Tensor], scale: float) -> Gradient:
         is_split = any(map(is_sharded, weights))
         with self._evaluating() as parameters, torch.enable_grad(), ExitStack() as undo:
             leaves = self._stand_ins(weights, undo) if self._is_reentrant and not is_split else weights

@@ -36,6 +36,7 @@ class Host:
 
     hints = TrainerHints()
     monitor: Monitor | None = None
+    may_swap_weights = False  # for its validation, and back only after the callbacks have seen the results
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model  # with its wrappers
@@ -134,7 +135,8 @@ class TrainerValidation(Validation):
             return None
         if self._agrees is None and self._host.step:  # untrained weights give every example the same loss
             with self.replicas.with_equal_buffers():
-                self._agrees = math.isclose(loss, self.check()["loss"], rel_tol=_SAME)
+                own = math.nan if self._host.may_swap_weights else self.check()["loss"]
+            self._agrees = math.isclose(loss, own, rel_tol=_SAME)
             if not self._agrees and self.measure is None:
                 self._choose_by(Monitor(str(self.loss_name), -1), is_loss=True)
         return loss if self._agrees else None

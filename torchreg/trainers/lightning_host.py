@@ -83,6 +83,7 @@ class LightningHost(Host):
         self._logged: dict[Place, Logged] = {}
         self._saver = next(filter(features.monitor_of, features.find(trainer, "ModelCheckpoint")), None)
         self.monitor = features.monitor_of(self._saver)
+        self.may_swap_weights = any(map(self._defines, ("on_validation_end", "on_validation_model_train")))
 
     @property
     def step(self) -> int:
@@ -147,11 +148,11 @@ class LightningHost(Host):
     def loss(self, given: Loss | str | None, needs_gradient: bool) -> TrainerLoss:
         trainer, key = self._trainer, None
         monitors = features.monitors(trainer)
-        if isinstance(given, str) and not self._has_step():
+        if isinstance(given, str) and not self._defines("validation_step"):
             raise ValueError(f"loss is {given!r}, but the module has no validation_step to log it.")
         if callable(given):
             return TrainerLoss(partial(losses.own_loss, given, self._place), None)
-        if self._has_step():
+        if self._defines("validation_step"):
             place = self._place = self._place_of([given] if given else [each.name for each in monitors])
             logged = self._first_values(place)
             lower, higher = ([each.name for each in monitors if each.sign == sign] for sign in (-1, 1))
@@ -168,10 +169,10 @@ class LightningHost(Host):
         sign = sign if key == losses.RETURNED else 1
         return TrainerLoss(partial(losses.validation_loss, key, sign, self._place), key)
 
-    def _has_step(self) -> bool:
+    def _defines(self, method: str) -> bool:
         """By the class that defines it, since pytorch_lightning has its own base class."""
-        step = getattr(self._module.validation_step, "__qualname__", "")
-        return step != LightningModule.validation_step.__qualname__
+        owner = getattr(getattr(self._module, method), "__qualname__", "")
+        return owner != getattr(LightningModule, method).__qualname__
 
     def _settle_monitor(self, logged: Logged) -> None:
         """With no monitored checkpoint, early stopping tells the user's measure, if a batch logs it."""

@@ -99,7 +99,8 @@ def validation_values(place: Place, module: LightningModule, batch: object) -> L
         _divert_logs(module, logged := Logged({}, {}), place)
         try:
             returned = _call(module.validation_step, ready, place)
-        except (AttributeError, TypeError):  # it may need what these prepare; any other fault comes again
+        except (AttributeError, LookupError, RuntimeError, TypeError):
+            # It may need what these prepare. Any other fault comes again.
             module.on_validation_start()
             module.on_validation_epoch_start()
             returned = _call(module.validation_step, ready, place)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.evaluation import AsWithoutGraph, Evaluator, Values
+from .._core.evaluation import AsWithoutGraph, Evaluator, Values, copying_saved_tensors
 from .._core.linalg.operators import fixed_block
 from .._core.tensors import upcast
 from .sample import Rows, Sample
@@ -71,7 +71,7 @@ def _graph_from(layer: nn.Module, logits: Callable[[Tensor], Tensor]) -> Iterato
         torch.set_grad_enabled(True)
         return logits(output.detach())
 
-    with torch.no_grad(), AsWithoutGraph(), layer.register_forward_hook(replace):
+    with torch.no_grad(), AsWithoutGraph(), copying_saved_tensors(), layer.register_forward_hook(replace):
         yield
 
 
