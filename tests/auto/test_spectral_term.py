@@ -52,6 +52,21 @@ def test_it_follows_the_scale_of_the_loss(factor, reduction, expected):
     assert strengths[1] == pytest.approx(expected * strengths[0], rel=0.03)
 
 
+@pytest.mark.parametrize("stop", [0, 50])
+def test_a_validation_loss_that_sums_steers_as_the_mean_that_training_takes(stop):
+    def summed(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="sum")
+
+    metrics = []
+    for own in (loss, summed):
+        optimizer, handle = line(model := network(), own, lr=0.02)
+        fit(model, optimizer, stop)
+        handle.load_state_dict(saved_and_loaded(handle.state_dict()))
+        fit(model, optimizer, range(stop, 260))
+        metrics.append(handle.metrics())
+    assert metrics[1] == pytest.approx(metrics[0], rel=0.02) and metrics[0]["L2/strength"] > 0
+
+
 def test_it_backs_off_where_the_model_underfits():
     def separable(count, seed):
         x = data(count, seed)[0] / 20

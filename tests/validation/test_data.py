@@ -1,6 +1,8 @@
 """A check is the user's own pass over their own validation data."""
 
 import random
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -206,3 +208,37 @@ def test_a_faulty_batch_beyond_the_sample_is_left_out_but_a_faulty_model_is_not(
     assert "validation batch 102, which was left out" in curves.report()
     model[1].register_forward_hook(lambda _, x, out: out / (out.max() < 2.5))
     assert not curves.log(1)["validation"] < torch.inf
+
+
+@dataclass
+class Examples:
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (Examples, lambda batch: (batch.x, batch.y)),
+        (lambda x, y: SimpleNamespace(name="a", x=x, y=y), lambda batch: (batch.x, batch.y)),
+        (lambda x, y: (x.numpy(), y.numpy()), lambda batch: tuple(map(torch.from_numpy, batch))),
+    ],
+)
+def test_a_short_last_batch_counts_by_its_examples_in_any_holder(pack, unpack):
+    packed = [pack(*batch) for batch in batches(VAL, 64)]
+    found = point(packed, loss=lambda model, batch: loss(model, unpack(batch)), train=packed)
+    assert found["validation"] == pytest.approx(whole(network()))
+
+
+@pytest.mark.parametrize("one", [VAL, list(VAL), (VAL[0], VAL[0][:, :1]), {"x": VAL[0], "y": VAL[1]}])
+def test_a_single_batch_in_the_place_of_a_list_is_refused(one):
+    with pytest.raises(TypeError, match=r"validation is a single batch.*\[\(inputs, targets\)\]"):
+        point(one)
+
+
+@pytest.mark.parametrize("parts", [VAL[0].split(50), [VAL[0][:100], VAL[0][100:, :5]]])
+def test_batches_that_are_bare_tensors_are_no_single_batch(parts):
+    expected = sum(part.mean() for part in parts) / len(parts)
+    assert point(parts, loss=lambda model, x: x.mean(), train=parts)["validation"] == pytest.approx(
+        expected.item(), abs=1e-6
+    )

@@ -10,13 +10,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from .libraries import is_instance
 from .model.preserve import preserve_tensors
 
 _LARGE = 1 << 20  # entries; such a tensor is copied only if the loss writes to it
 
 
-def _leaves(batch: object) -> list[object]:
-    return tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+def _leaves(batch: object) -> list[Any]:
+    if isinstance(batch, Mapping):
+        return tree_leaves(dict(batch))
+    is_an_object = hasattr(batch, "__dict__") and not isinstance(batch, Tensor | Sequence)
+    return tree_leaves(vars(batch) if is_an_object else batch)
 
 
 def first_tensor(batch: object) -> Tensor | None:
@@ -24,7 +28,11 @@ def first_tensor(batch: object) -> Tensor | None:
 
 
 def examples_in(batch: object) -> int | None:
-    return None if (tensor := first_tensor(batch)) is None else tensor.size(0)
+    """The length of its first tensor, or else of its first NumPy array."""
+    if (tensor := first_tensor(batch)) is not None:
+        return tensor.size(0)
+    arrays = (part for part in _leaves(batch) if is_instance(part, "numpy.ndarray") and part.ndim)
+    return next(map(len, arrays), None)
 
 
 def has_rows(batch: object) -> bool:

@@ -88,7 +88,7 @@ def upgraded_auto(state: StoredState) -> StoredState:
         trail = {
             name: [[state["overfit_at"] or 0, term["strength"]]] for name, term in state["terms"].items()
         }
-        state = {**state, "trail": trail, "format": 4}
+        state = {**state, "trail": trail, "is_training_averaged": False, "format": 4}
     return state
 
 

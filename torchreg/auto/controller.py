@@ -135,7 +135,8 @@ class Auto(Controller):
             loss, gradients = self.held_out.evaluator.gradient(batch.in_place(), weights, progress.loss_scale)
             loss = loss / batch.examples if self.held_out.rows.are_summed else loss  # as in a check
             by_weight = dict(zip(weights, gradients, strict=True))
-            scales = progress.loss_scale, scaling.gradient_scale
+            examples = batch.examples if progress.is_training_averaged else 1
+            scales = progress.loss_scale * examples, scaling.gradient_scale
             self._probe = Probe(mode, loss.to(weights[0].device), by_weight, scales)
         return self._probe.before_update
 
@@ -154,17 +155,26 @@ class Auto(Controller):
         counts = [held_out.looked_at, self._batch.examples] if is_counted else [math.inf] * 2
         with outside_autograd():
             is_shifted = progress.is_shifted if progress.position else held_out.is_shifted()
-            sample, readings, (examples, batch_size, votes) = probe.finish(*counts, is_shifted)
+            sample, readings, (examples, batch_size, votes, ranks) = probe.finish(*counts, is_shifted, 1)
         progress.is_shifted = votes > 0
         progress.position += 1
         if all(math.isfinite(number) for figures in (sample, *readings) for number in figures):
-            self._learn(sample, readings, examples)
+            self._learn(self._on_training_s_scale(sample, batch_size / ranks), readings, examples)
         else:
             progress.fail(sample, probe.is_training_finite)
         spacing = (sample.step - (progress.overfit_at or 0)) / _SPACING * min(batch_size / _FULL_BATCH, 1)
         spacing = max(self.every, min(int(spacing), _WIDEST))
         progress.next_probe = sample.step + (2 * spacing if held_out.is_large else spacing)
         self._tell()
+
+    def _on_training_s_scale(self, sample: Sample, batch_size: float) -> Sample:
+        """The two gradients begin alike, so a first gap near 2·ln(batch size) is a sum against a mean."""
+        progress = self._progress
+        is_open = self.held_out.rows.are_summed and not (progress.history or progress.is_training_averaged)
+        if not (is_open and sample.gap > math.log(batch_size)):
+            return sample
+        progress.is_training_averaged = True
+        return sample._replace(gap=sample.gap - 2 * math.log(batch_size))
 
     def _learn(self, sample: Sample, readings: list[Reading], examples: float) -> None:
         progress = self._progress
@@ -204,7 +214,8 @@ class Auto(Controller):
         held_out, first = self.held_out, self._progress.history[0].loss
         if held_out.head is None or first <= 0:
             return 0.0
-        examples = (held_out.batch_size or held_out.sample.largest) if held_out.rows.are_summed else 1
+        is_summed = held_out.rows.are_summed and not self._progress.is_training_averaged
+        examples = (held_out.batch_size or held_out.sample.largest) if is_summed else 1
         full = _EARLY_STRENGTH * held_out.head.loss_scale * examples
         learnt = 1 - min([first, *(check.loss for check in self._progress.checks)]) / first
         return min(max(full * math.sqrt(learnt), search.at_pull(_FAINT_PULL)), full)

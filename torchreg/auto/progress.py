@@ -28,6 +28,7 @@ class Progress:
     next_probe: int = 0
     position: int = 0  # of the next probe's batch
     batch_size: int | None = None  # training's
+    is_training_averaged: bool = False  # although the validation loss is a sum over examples
     failures: int = 0
     is_training_at_fault: bool = False  # for the last failure
     loss_scale: float = 1024.0  # keeps small gradients from vanishing in float16, and rounds nothing

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from types import ModuleType
@@ -28,6 +28,16 @@ def check_batches(name: str, data: object) -> None:
         )
     if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise TypeError(f"{name} is a {type(data).__name__}. Pass a DataLoader or a list of batches.")
+    if isinstance(data, Mapping) or _is_one_batch(data):
+        raise TypeError(f"{name} is a single batch. Pass a list of batches, as in [(inputs, targets)].")
+
+
+def _is_one_batch(data: object) -> bool:
+    """Inputs and targets have one length, and differ as two batches would not. A list's may vary in width."""
+    if not isinstance(data, tuple | list) or not all(isinstance(part, Tensor) and part.ndim for part in data):
+        return False
+    forms = {(part.dtype, part.shape[1:] if isinstance(data, tuple) else part.ndim) for part in data}
+    return len(forms) > 1 and len(set(map(len, data))) == 1
 
 
 @contextmanager
