@@ -227,9 +227,11 @@ def test_what_the_callbacks_read_of_accelerate_and_the_trainer(tmp_path):
     with (
         mock.patch.object(fitter, "get_batch_samples", wraps=fitter.get_batch_samples) as sampling,
         mock.patch.object(fitter, "_run_epoch", wraps=fitter._run_epoch) as epochs,
+        mock.patch.object(fitter, "_evaluate", return_value={}) as evaluation,
     ):
+        fitter.args.eval_on_start = True
         fitter.train()
-    assert sampling.call_count >= fitter.state.global_step > 0 and epochs.called
+    assert sampling.call_count >= fitter.state.global_step > 0 and epochs.called and evaluation.called
     AcceleratorState._reset_state(True)
     layer = Accelerator(mixed_precision="bf16", cpu=True).prepare_model(nn.Linear(1, 1))
     AcceleratorState._reset_state(True)

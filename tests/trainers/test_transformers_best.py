@@ -1,8 +1,10 @@
 """One best model in the Hugging Face Trainer."""
 
+import copy
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -137,3 +139,45 @@ def test_a_point_at_the_start_no_nameless_column_and_a_folder_for_each_run(tmp_p
         (fitter := trainer(tmp_path, Curves(), eval_on_start=True, max_steps=6)).train()
         assert list(drawn(tmp_path / name / "validation")["accuracy"]) == [0, 3, 6]
     assert all(all(line) for line in parse_log_history(fitter.state.log_history)[1])
+
+
+@pytest.mark.parametrize(
+    ("event", "prefix"), [("on_epoch_end", "eval"), ("on_epoch_end", "train"), ("on_evaluate", "train")]
+)
+def test_an_evaluation_of_other_data_is_not_taken_for_the_validation(event, prefix, tmp_path):
+    def evaluate(args, state, control, metrics=("eval_loss",), **parts):
+        before = copy.copy(control)
+        if "eval_loss" in metrics:
+            fitter.evaluate(rows(TRAIN), metric_key_prefix=prefix)
+        return before
+
+    setattr(other := transformers.TrainerCallback(), event, evaluate)
+    ends = []
+    for name, own in (("plain", []), ("other", [other])):
+        ours = KeepBest(), Curves(None)
+        (fitter := trainer(tmp_path / name, *own, *ours, metric_for_best_model="accuracy")).train()
+        points = [entry for entry in fitter.state.log_history if "curves/train/loss" in entry]
+        ends.append(
+            [fitter.model.state_dict(), [each.get("curves/validation/accuracy", 0) for each in points]]
+        )
+    assert_close(*ends, atol=0, rtol=0)
+    assert all(ends[0][1])
+
+
+def test_what_a_trainer_s_own_class_notes_stays_its_own(tmp_path):
+    class Noting(transformers.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            self.meter.examples += len(inputs["labels"])
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+        def evaluate(self, *args, **kwargs):
+            self.state.log_history.append({"step": self.state.global_step, "seen": self.meter.examples})
+            return super().evaluate(*args, **kwargs)
+
+    notes = []
+    for name, ours in (("plain", []), ("kept", [Regularize(keep_best=True), Curves(None)])):
+        fitter = trainer(tmp_path / name, *ours, metric_for_best_model="accuracy")
+        fitter.__class__, fitter.meter = Noting, SimpleNamespace(examples=0)
+        fitter.train()
+        notes.append([entry for entry in fitter.state.log_history if "seen" in entry])
+    assert notes[0] == notes[1] != []

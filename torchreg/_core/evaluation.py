@@ -85,7 +85,7 @@ class Evaluator:
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(preserve_state({*own, *(self.called or ())}))
-            stack.enter_context(own_attributes(*helpers_of(own[0]) if own else ()))
+            stack.enter_context(own_attributes(*helpers_of(own[0], own[0]) if own else ()))
             in_fabric_precision(self._given)
             called: Iterable[nn.Module] | None = self.called
             if called is None:

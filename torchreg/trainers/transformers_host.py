@@ -2,10 +2,11 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from .._core.checks import State
 from .._core.evaluation import Loss
+from .._core.model.helpers import helpers_of
 from .._core.model.preserve import own_attributes
 from ..validation.board import unused
 from ..validation.held_out import TOKENS
@@ -23,13 +25,20 @@ from .host import Host, Monitor, TrainerLoss
 _NO_SCORES = ("loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
 
 
-def running_trainer() -> tuple[Trainer, str | None]:
-    """With the checkpoint that it resumes from. A callback gets neither, so its callers are asked."""
+def _callers() -> Iterator[FrameType]:
+    """The Trainer's methods that are running. It tells a callback neither who calls nor why."""
     frame = inspect.currentframe()
     while frame is not None:
-        if isinstance(frame.f_locals.get("self"), Trainer) and "resume_from_checkpoint" in frame.f_locals:
-            return frame.f_locals["self"], frame.f_locals["resume_from_checkpoint"]
+        if isinstance(frame.f_locals.get("self"), Trainer):
+            yield frame
         frame = frame.f_back
+
+
+def running_trainer() -> tuple[Trainer, str | None]:
+    """With the checkpoint that it resumes from."""
+    for frame in _callers():
+        if "resume_from_checkpoint" in frame.f_locals:
+            return frame.f_locals["self"], frame.f_locals["resume_from_checkpoint"]
     raise RuntimeError("This callback runs only within Trainer.train(). Elsewhere, use torchreg.attach.")
 
 
@@ -68,8 +77,10 @@ class TrainerHost(Host):
         return None if tag == name or tag in _NO_SCORES else tag
 
     def note_evaluation(self, metrics: Mapping[str, object]) -> bool:
-        """False for another of several sets."""
-        is_ours = self._set is None or f"{self._prefix}runtime" in metrics
+        """False for another of several sets, and for any data that the user's own code evaluates."""
+        mark = self._prefix if self._set is None else f"{self._prefix}runtime"
+        is_scheduled = any(frame.f_code.co_name == "_evaluate" for frame in _callers())
+        is_ours = is_scheduled and any(name.startswith(mark) for name in metrics)
         if is_ours:
             self.note_results(metrics)
         return is_ours
@@ -91,7 +102,8 @@ class TrainerHost(Host):
 
     def validate(self) -> Mapping[str, object]:
         trainer = self._trainer
-        with own_attributes(trainer, trainer.accelerator, trainer.callback_handler):
+        parts = trainer, trainer.state, trainer.accelerator, trainer.callback_handler
+        with own_attributes(*parts, *helpers_of(trainer, self.model)):
             vars(trainer).update(log=lambda *args, **kwargs: None, _eval_dataloaders={})
             trainer.callback_handler.callbacks, trainer.control = [], copy.copy(trainer.control)
             with left_as_it_was(trainer.eval_dataset):
@@ -111,7 +123,7 @@ class TrainerHost(Host):
 
 
 def _as_the_trainer_would(trainer: Trainer, loss: Loss | None, model: nn.Module, batch: State) -> object:
-    with own_attributes(trainer), trainer.compute_loss_context_manager():
+    with own_attributes(trainer, *helpers_of(trainer, model)), trainer.compute_loss_context_manager():
         vars(trainer)["log"] = lambda *args, **kwargs: None
         # The batch runs on one device, and its loss is its own mean.
         trainer.args = copy.copy(trainer.args)

@@ -1,19 +1,18 @@
-"""The plain objects that a model holds beside its layers, such as a meter or a confusion matrix."""
+"""The plain objects that a model or a trainer holds, such as a meter or a confusion matrix."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from types import ModuleType
 
 from torch import nn
 
 _DEPTH, _MOST_ITEMS = 3, 64  # a longer container is data
-_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning")
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "transformers", "accelerate", "datasets")
 _LOCKS = ("_thread", "threading", "multiprocessing")
 
 
-def helpers_of(model: nn.Module) -> list[object]:
-    """Only the model's own. A layer's may set themselves up in its first pass, which must not be undone."""
-    seen = set(map(id, model.modules()))
-    return list(_helpers_in(vars(model).values(), seen, _DEPTH))
+def helpers_of(owner: object, model: nn.Module) -> list[object]:
+    """Not those of the model's layers. They may set themselves up in a first pass, which must last."""
+    return list(_helpers_in(vars(owner).values(), set(map(id, model.modules())), _DEPTH))
 
 
 def _helpers_in(values: Iterable[object], seen: set[int], depth: int) -> Iterator[object]:
@@ -28,9 +27,11 @@ def _helpers_in(values: Iterable[object], seen: set[int], depth: int) -> Iterato
 
 
 def _can_be_put_back(value: object) -> bool:
-    """Not so what reads a stream, or shares its state with another thread or a framework."""
+    """Not so a data set or a stream, nor what shares its state with another thread or a framework."""
     attributes = getattr(value, "__dict__", None)
     if type(attributes) is not dict or isinstance(value, ModuleType | Iterator):
+        return False
+    if isinstance(value, Sized) and not isinstance(value, nn.Module):
         return False
     if any(_package(cls) in _FRAMEWORKS for cls in type(value).__mro__ if cls is not nn.Module):
         return False
