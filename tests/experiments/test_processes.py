@@ -1,14 +1,17 @@
 """What takes a real process: being killed, DDP, and the installed wheel."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 from multiprocessing import get_context
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from filelock import FileLock
@@ -53,6 +56,30 @@ def test_a_tiny_model_s_runs_share_the_cores_and_equal_those_of_one_process(comp
     assert compare(*flags) == alone
     torch.testing.assert_close(torch.load("out/model.pt"), torch.load("alone/model.pt"), rtol=0, atol=0)
     assert len(EventAccumulator("out/l1/seed-1").Reload().Scalars("loss/test")) == 2
+
+
+def test_a_config_s_own_arms_stay_in_this_process(compare, monkeypatch, request):
+    Path("arms.yaml").write_text("arms:\n  mine: {penalty: {class_path: torchreg.L2}}\n")
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    monkeypatch.setattr(comparison, "_WORTH_WORKERS", 0)
+    monkeypatch.setattr(comparison, "Parallel", lambda *_, **options: pytest.fail("It started workers."))
+    assert "mine" in [run["arm"] for run in compare("--config=arms.yaml")["runs"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_the_workers_end_with_the_command(how):
+    flags = ["--only=[none,l1]", "--epochs=100000", "--out=out"]
+    with subprocess.Popen([*COMMAND, *flags], env=os.environ | {"OMP_NUM_THREADS": "2"}) as command:
+        while command.poll() is None and len(list(Path("out").glob("*/seed-0/events.*"))) < 2:
+            time.sleep(0.05)
+        workers = psutil.Process(command.pid).children()
+        command.send_signal(how)
+    alive = [each for each in psutil.wait_procs(workers, timeout=20)[1] if each.status() != "zombie"]
+    for worker in alive:
+        worker.kill()
+    assert len(workers) >= 2 and not alive
 
 
 def test_a_folder_in_use_is_refused(compare, refusal):
