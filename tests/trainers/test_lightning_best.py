@@ -323,6 +323,35 @@ def test_after_ctrl_c_or_an_error(error, tmp_path, capsys, monkeypatch):
     assert_close(in_file(saver.last_model_path), plain.state_dict(), atol=0, rtol=0)
 
 
+def test_a_resume_with_no_step_left_still_ends_on_the_best(tmp_path, capsys):
+    modules = []
+    for path in (None, tmp_path / "last.ckpt"):
+        saver = ModelCheckpoint(tmp_path, save_last=True)
+        fitter = trainer(
+            Regularize(keep_best=True), Curves(None), saver, max_steps=60, enable_checkpointing=True
+        )
+        fitter.fit(module := Classifier(), datamodule=Data(), ckpt_path=path)
+        assert_close(in_file(saver.best_model_path), module.state_dict(), atol=0, rtol=0)
+        assert f"validation loss {whole(module.net):.4g}" in capsys.readouterr().out
+        modules.append(module)
+    assert whole(modules[1].net) == pytest.approx(whole(modules[0].net), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "rows", [(TRAIN[0], F.one_hot(TRAIN[1]).float()), (*TRAIN, TRAIN[1])], ids=["mixed", "longer"]
+)
+def test_training_batches_that_validation_cannot_take_are_refused_by_name(rows):
+    class Strict(Logs):
+        def validation_step(self, batch, index):
+            _, _ = batch
+            super().validation_step(batch, index)
+
+    module, data = Strict(val_loss=F.cross_entropy, right=right), (loader(rows), loader(VAL))
+    with pytest.raises(ValueError, match="pass train= with batches like validation's"):
+        fitted(module, Curves(None), data=data)
+    fitted(module, Curves(None, train=[TRAIN]), data=data, epochs=1)
+
+
 def test_a_file_of_the_user_s_is_not_overwritten(tmp_path):
     (tmp_path / "keep_best.ckpt").write_text("theirs")
     fitted(Classifier(), KeepBest(), saver := ModelCheckpoint(tmp_path), epochs=2)
@@ -407,6 +436,16 @@ def on_a_rank(folder, rank):
         with contextlib.suppress(OSError):
             fitted(module, callback, Curves(None), saver, *ending, epochs=12, strategy="ddp", devices=2)
         found[name] = module.state_dict(), saver.best_model_path, saver.best_model_score
+    for path in (None, folder / "ended" / "last.ckpt"):
+        savers = (
+            ModelCheckpoint(folder / "resumed", monitor="val_f1", mode="max"),
+            ModelCheckpoint(folder / "ended", save_last=True),
+        )
+        fitter = trainer(
+            KeepBest(), *savers, max_steps=30, enable_checkpointing=True, strategy="ddp", devices=2
+        )
+        fitter.fit(module := Classifier(), datamodule=Data(), ckpt_path=path)
+    found["resumed"] = module.state_dict(), savers[0].best_model_path, savers[0].best_model_score
     return found
 
 
@@ -417,11 +456,11 @@ def ranks(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("name", ["loss", "f1", "error"])
+@pytest.mark.parametrize("name", ["loss", "f1", "error", "resumed"])
 @pytest.mark.slow
 def test_under_ddp(name, ranks):
     (weights, path, score), other = (each[name] for each in ranks)
     assert_close([weights, weights], [other[0], in_file(path)], atol=0, rtol=0)
     (module := Classifier()).load_state_dict(weights)
-    assert Path(path).name == "keep_best.ckpt"
+    assert Path(path).name == ("keep_best-2.ckpt" if name == "resumed" else "keep_best.ckpt")
     assert score == pytest.approx(whole(module) if name == "loss" else f1(module))

@@ -53,7 +53,7 @@ class Evaluator:
         self._given, self.loss, self._name = model, loss, f"{user}'s loss(model, batch)"
         self.called: list[nn.Module] | None = None  # in the first run, and in that order
         self._is_reentrant: bool | None = None
-        self._overwrites = False
+        self._overwrites: bool | None = None
 
     def parameters(self) -> list[Tensor]:
         return list(self.model.parameters() if isinstance(self.model, nn.Module) else self.model)
@@ -145,14 +145,14 @@ class Evaluator:
 
     def gradient(self, batch: object, weights: Sequence[Tensor], scale: float = 1.0) -> Gradient:
         """The batch's loss, and `scale` times its gradient."""
-        try:
-            with copying_saved_tensors() if self._overwrites else nullcontext():
+        if self._overwrites is None:
+            self._overwrites = False
+            try:
                 return self._gradient(batch, weights, scale)
-        except RuntimeError as error:  # any other fault comes again
-            if self._overwrites or isinstance(error, torch.OutOfMemoryError):
-                raise
-        self._overwrites = True
-        return self.gradient(batch, weights, scale)
+            except RuntimeError:  # any other fault comes again
+                self._overwrites = True
+        with copying_saved_tensors() if self._overwrites else nullcontext():
+            return self._gradient(batch, weights, scale)
 
     def _gradient(self, batch: object, weights: Sequence[Tensor], scale: float) -> Gradient:
         is_split = any(map(is_sharded, weights))

@@ -41,11 +41,18 @@ class Drawing(Hosted):
             evaluator = Evaluator(host.model, validation.evaluator.loss, "Curves")
             return HeldOut(name, data, evaluator, validation.ranks)
 
+        try:
+            train = split("train", host.training_data() if self.train is None else self.train)
+        except ValueError as error:
+            raise ValueError(
+                "Curves runs the validation loss on the training data too, so pass train= with batches like "
+                f"validation's, or a loss= that takes both. It got: {error.__cause__ or error}"
+            ) from error
         self._curves = Curves(
             unwrap(host.model),
             validation.evaluator.loss,
             folder if self.log_dir == "auto" else self.log_dir,
-            train=split("train", host.training_data() if self.train is None else self.train),
+            train=train,
             validation=validation,
             test=None if self.test is None else split("test", self.test),
         )

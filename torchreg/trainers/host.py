@@ -121,7 +121,9 @@ class TrainerValidation(Validation):
             with self.evaluator.without_trace():
                 results = self._host.validate()
         except _FAULTS as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            # The other ranks may be waiting for this one, in the middle of their validation.
+            if isinstance(error, torch.OutOfMemoryError) or self.ranks() is not None:
+                error.add_note(f"keep_best ran this validation between the trainer's own, to read {name!a}.")
                 raise
             self.obstacle = f"A validation between the trainer's own raised {error!a}"
             return None

@@ -87,6 +87,13 @@ class Adapter(Core, Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Only now, so that the last checkpoint has the weights that training would go on from."""
+        if self.keep_best and self._saved and trainer.global_step:  # it has resumed with no step left to take
+            trainer.strategy.model_to_device()
+            self._host = LightningHost(pl_module)
+            self._start(trainer, self._saved)
+            self._is_training = True
+            self.on_train_end(trainer, pl_module)
+            pl_module.cpu()  # as Lightning has left it
         self._end(trainer, ranks_are_alive=True)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
