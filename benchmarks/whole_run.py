@@ -3,6 +3,7 @@
 import statistics
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -87,10 +88,20 @@ def _shares(name: str, device: torch.device) -> tuple[float, float, float]:
         return sum(seconds(optimizer.step, device) for _ in range(count)) / count
 
     step()
-    unit, plain = statistics.median(seconds(step, device) for _ in range(ROUNDS)), updates(8)
+    plain = updates(8)
+
+    def in_steps(timed: Callable[[], float]) -> float:
+        """Each time is beside a step of its own, since a shared machine's speed drifts."""
+        ratios = []
+        for _ in range(ROUNDS):
+            optimizer.zero_grad()
+            unit = seconds(lambda: _loss(model, batch).backward(), device) + plain
+            ratios.append(timed() / unit)
+        return statistics.median(ratios)
+
     curves = torchreg.Curves(model, _loss, train=[batch], validation=[batch] * 4)
     validation = curves._splits["validation"]
-    checked = statistics.median(seconds(validation.check, device) for _ in range(3)) / 4
+    checked = in_steps(partial(seconds, validation.check, device)) / 4
     handle = torchreg.regularize(model, optimizer, [batch], _loss, keep_best=True)
     step()
     updates(4)  # the spectral term's first estimate converges, once in a run
@@ -107,8 +118,7 @@ def _shares(name: str, device: torch.device) -> tuple[float, float, float]:
             updates(4)
         return updates(count) - plain
 
-    hook, probe = from_state(_STEPS, 8), statistics.median(from_state(0, 1) for _ in range(3))
-    return probe / unit, checked / unit, hook / unit
+    return in_steps(partial(from_state, 0, 1)), checked, in_steps(partial(from_state, _STEPS, 8))
 
 
 def mlp_run_table(device: torch.device) -> None:
