@@ -215,3 +215,17 @@ def test_a_stack_s_norm_is_its_largest():
     model = nn.ParameterDict({"experts": torch.stack([torch.eye(3), 5 * torch.eye(3)])})
     handle = torchreg.attach(torchreg.SpectralNorm(stacked="experts"), model, optim.SGD(model.parameters()))
     assert handle.metrics()["SpectralNorm/norm/experts"] == pytest.approx(5)
+
+
+@pytest.mark.parametrize(
+    ("ballast", "start", "steps"), [(0, None, 20), (0, 0, 20), (10**6, None, 40), (10**6, 0, 80)]
+)
+def test_a_large_model_is_probed_less_often_and_least_once_it_is_steered(ballast, start, steps):
+    (model := network()).ballast = nn.Parameter(torch.zeros(ballast), requires_grad=False)
+    optimizer, handle = line(model, validation=data(192, 1))  # in probes of 32
+    fit(model, optimizer, 1)
+    state = handle.state_dict() | {"step": 320}
+    state["controller"]["overfit_at"] = start
+    handle.load_state_dict(state)
+    fit(model, optimizer, 1)
+    assert handle.state_dict()["controller"]["next_probe"] == 320 + steps

@@ -162,10 +162,15 @@ class Auto(Controller):
             self._learn(self._on_training_s_scale(sample, batch_size / ranks), readings, examples)
         else:
             progress.fail(sample, probe.is_training_finite)
-        spacing = (sample.step - (progress.overfit_at or 0)) / _SPACING * min(batch_size / _FULL_BATCH, 1)
-        spacing = max(self.every, min(int(spacing), _WIDEST))
-        progress.next_probe = sample.step + (2 * spacing if held_out.is_large else spacing)
+        progress.next_probe = sample.step + self._spacing(sample.step, batch_size)
         self._tell()
+
+    def _spacing(self, step: int, batch_size: float) -> int:
+        """A large model's probes cost more. Steering needs fewer of them than seeing the overfit does."""
+        start, is_large = self._progress.overfit_at, self.held_out.is_large
+        spacing = (step - (start or 0)) / _SPACING * min(batch_size / _FULL_BATCH, 1)
+        spacing *= 2 if is_large and start is not None else 1
+        return max(self.every, min(int(spacing), _WIDEST)) * (2 if is_large else 1)
 
     def _on_training_s_scale(self, sample: Sample, batch_size: float) -> Sample:
         """The two gradients begin alike, so a first gap near 2·ln(batch size) is a sum against a mean."""
