@@ -23,6 +23,7 @@ from tests import transformers_support
 from tests.auto.ridge import VAL, data, fit, loss, network, regularized
 from tests.auto.test_callback import TRAINING, VALIDATION, Task
 from tests.lightning_support import trainer
+from torchreg._core.model.helpers import helpers_of
 from torchreg.lightning import Curves, Regularize
 
 
@@ -308,3 +309,17 @@ def test_what_another_thread_or_a_stream_has_is_not_wound_back():
 
     torchreg.fisher(model, [VAL, VAL], reading)
     assert list(model.queue.queue) == [0, 1] and len(list(model.stream)) == 7
+
+
+def test_a_model_may_hold_its_own_handle():
+    states = []
+    for holds_it in (False, True):
+        optimizer = optim.Adam((model := network()).parameters())
+        handle = torchreg.regularize(model, optimizer, [VAL], loss, keep_best=True)
+        model.handle = handle if holds_it else None
+        assert helpers_of(model, model) == []
+        torch.manual_seed(0)
+        fit(model, optimizer, 20)
+        handle.load_best()
+        states.append(model.state_dict())
+    assert_close(*states, atol=0, rtol=0)

@@ -6,7 +6,7 @@ from types import ModuleType
 from torch import nn
 
 _DEPTH, _MOST_ITEMS = 3, 64  # a longer container is data
-_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "transformers", "accelerate", "logging")
+_FRAMEWORKS = ("torch", "torchreg", "lightning", "pytorch_lightning", "transformers", "accelerate", "logging")
 _LOCKS = ("_thread", "threading", "multiprocessing")
 
 
