@@ -11,5 +11,9 @@ def is_instance(value: object, *paths: str) -> bool:
     return False
 
 
+def package_of(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
+
+
 def is_decoder_cache(value: object) -> bool:
     return is_instance(value, "transformers.cache_utils.Cache")

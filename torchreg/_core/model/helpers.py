@@ -5,6 +5,8 @@ from types import ModuleType
 
 from torch import nn
 
+from ..libraries import package_of
+
 _DEPTH, _MOST_ITEMS = 3, 64  # a longer container is data
 _FRAMEWORKS = ("torch", "torchreg", "lightning", "pytorch_lightning", "transformers", "accelerate", "logging")
 _LOCKS = ("_thread", "threading", "multiprocessing")
@@ -33,10 +35,6 @@ def _can_be_put_back(value: object) -> bool:
         return False
     if isinstance(value, Sized) and not isinstance(value, nn.Module):
         return False
-    if any(_package(cls) in _FRAMEWORKS for cls in type(value).__mro__ if cls is not nn.Module):
+    if any(package_of(cls) in _FRAMEWORKS for cls in type(value).__mro__ if cls is not nn.Module):
         return False
-    return not any(_package(type(part)) in _LOCKS for part in attributes.values())
-
-
-def _package(cls: type) -> str:
-    return cls.__module__.partition(".")[0]
+    return not any(package_of(type(part)) in _LOCKS for part in attributes.values())

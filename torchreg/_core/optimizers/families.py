@@ -7,6 +7,7 @@ import warnings
 from torch.optim import LBFGS, Optimizer
 
 from ..kernels.device import host_scalar
+from ..libraries import package_of
 from ..tensors import Scalar
 from .rules import Group
 from .schedule_free import is_schedule_free
@@ -16,10 +17,6 @@ from .wrappers import Stack, updater
 _TRANSPARENT_PACKAGES = ("torch", "lightning", "lightning_fabric", "pytorch_lightning", "accelerate")
 # These have many copies and no common type. A name only spares a warning.
 _TRANSPARENT_NAMES = re.compile(r"Lookahead|ScheduleFreeWrapper|[A-Za-z]*SAM")
-
-
-def _package(cls: type) -> str:
-    return cls.__module__.partition(".")[0]
 
 
 def _estimates_its_rate(optimizer: Optimizer) -> bool:
@@ -51,7 +48,7 @@ def warn_of_assumptions(stack: Stack, assumption: str | None) -> None:
     for wrapper in stack.wrappers:
         kinds = [cls for cls in type(wrapper).__mro__ if cls not in (Optimizer, object)]
         if not any(
-            _package(cls) in _TRANSPARENT_PACKAGES or _TRANSPARENT_NAMES.fullmatch(cls.__name__)
+            package_of(cls) in _TRANSPARENT_PACKAGES or _TRANSPARENT_NAMES.fullmatch(cls.__name__)
             for cls in kinds
         ):
             name, core = type(wrapper).__name__, type(stack.core).__name__
@@ -78,9 +75,9 @@ def _is_known(optimizer: Optimizer) -> bool:
     step = inspect.unwrap(type(optimizer).step)
     writer = [cls for cls in lineage if "step" in vars(cls) and inspect.unwrap(vars(cls)["step"]) is step][-1]
     owner = rule_owner(type(optimizer))
-    if _package(writer) == "torch" or (owner is not None and issubclass(owner, writer)):
+    if package_of(writer) == "torch" or (owner is not None and issubclass(owner, writer)):
         return True
-    is_original = _package(writer) in ("schedulefree", "prodigyopt", "dadaptation", "pytorch_optimizer")
+    is_original = package_of(writer) in ("schedulefree", "prodigyopt", "dadaptation", "pytorch_optimizer")
     is_dual_averaging = writer.__name__.lower() == "dadaptadagrad"  # it rebuilds each weight from its start
     hides_its_rate = writer.__name__ == "ScheduleFreeRAdam"  # at first, its lr is far above its step
     has_known_rate = is_schedule_free(optimizer) or _estimates_its_rate(optimizer)

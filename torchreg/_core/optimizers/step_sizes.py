@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ..checks import check_number
 from ..kernels.device import host_scalar, on_host
+from ..libraries import package_of
 from ..step_size import StepSize
 from ..tensors import Scalar, upcast
 from .rules import BUILT_IN, FOREIGN, Group, InParts, NoRule, Step, learning_rate
@@ -47,7 +48,7 @@ def register_step_size(optimizer_type: type[Optimizer], rule: Rule) -> None:
 
 
 def _known_rule(cls: type) -> InParts | None:
-    return BUILT_IN.get(cls) or FOREIGN.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}")
+    return BUILT_IN.get(cls) or FOREIGN.get(f"{package_of(cls)}.{cls.__name__}")
 
 
 def rule_owner(kind: type) -> type | None:
