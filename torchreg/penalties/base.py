@@ -195,8 +195,9 @@ class WeightPenalty(Penalty):
         return self._by_site(use) if is_plain_sum else super()._term(use)
 
     def _check(self, model: Resolved) -> None:
-        for site in self._sites(model, Catalogue(model)):
-            self._as_argument(site, torch.empty(site.tensor.shape, device="meta"))
+        if type(self)._as_argument is not WeightPenalty._as_argument:  # which takes any weight
+            for site in self._sites(model, Catalogue(model)):
+                self._as_argument(site, torch.empty(site.tensor.shape, device="meta"))
 
     def _stack(self, stacked: Patterns) -> None:
         if stacked is not None:

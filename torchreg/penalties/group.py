@@ -20,7 +20,7 @@ from .._core.model.sites import Site, Sites
 from .._core.model.stock import refuse_stack
 from .._core.model.wrappers import Resolved
 from .._core.step_size import StepSize
-from .._core.tensors import Scalar, add_up, gather, is_sharded, local, upcast
+from .._core.tensors import Scalar, add_up, is_sharded, local, upcast
 from .._core.terms.balls import groups_together, rescale
 from .._core.terms.term import Groups, Norm, Project, Term
 from .._core.terms.zeroed import labelled
@@ -91,7 +91,7 @@ class GroupLasso(WeightPenalty):
         return DENSE.from_rows(rows, weight.shape, self.by)
 
     def _zeroed(self, site: Site) -> Groups:
-        labels = torch.arange(len(site.to_rows(gather(site.tensor), self.by)))
+        labels = torch.arange(len(site.to_rows(torch.empty(site.tensor.shape, device="meta"), self.by)))
         for group in self.groups or ():
             labels[group] = group[0]
         to_rows, back = partial(site.to_rows, by=self.by), partial(site.from_rows, by=self.by)
