@@ -60,9 +60,10 @@ def certified_radius(model: nn.Module, inputs: Tensor) -> Tensor:
         if len(inputs) > 1:
             refuse_if_batches_differ(module, inputs, exact)
     top, classes = exact.max(1, keepdim=True)
-    leads = (top - exact).scatter(1, classes, math.inf)
     if is_single:
         leads = (exact - decision_level(captured.graph)).abs()
+    else:
+        leads = (top - exact).scatter(1, classes, math.inf)
     resolution = torch.finfo(logits.dtype).eps * exact.abs().amax(1, keepdim=True)
     rounding = rounding.maximum(rounding.median()) + resolution
     radii = ((leads - rounding).clamp_min(0) / slopes[classes[:, 0]]).amin(1).nan_to_num(0.0, math.inf)

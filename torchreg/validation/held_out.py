@@ -31,7 +31,9 @@ Scores = dict[str, float]
 class HeldOut:
     """Its numbers are means over the examples of all ranks, in eval mode and with no gradient."""
 
-    def __init__(self, name: str, data: Any, evaluator: Evaluator, ranks: Callable[[], Ranks]) -> None:
+    def __init__(
+        self, name: str, data: Iterable[object], evaluator: Evaluator, ranks: Callable[[], Ranks]
+    ) -> None:
         """`ranks` is asked late, as DDP may yet wrap the model. Of "train", only the sample is checked."""
         self.name, self.evaluator, self.ranks, self._is_sampled = name, evaluator, ranks, name == "train"
         self.device = evaluator.device()

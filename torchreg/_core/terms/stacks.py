@@ -34,8 +34,10 @@ def _gathered(site: Site) -> Site:
 
 
 def unstacked(site: Site) -> list[Site]:
-    matrices = enumerate(_matrices(site.tensor)) if site.stacked else ()
-    return [Site(f"{site.name}[{i}]", None, matrix, site.strength) for i, matrix in matrices] or [site]
+    if not site.stacked:
+        return [site]
+    matrices = enumerate(_matrices(site.tensor))
+    return [Site(f"{site.name}[{i}]", None, matrix, site.strength) for i, matrix in matrices]
 
 
 def _largest_norms(norms: Callable[[Sites], list[Tensor]], sites: Sites) -> list[Tensor]:
