@@ -10,6 +10,7 @@ from .._core.model.wrappers import refuse_sharding
 from .._core.stored import CALLBACK_FORMAT
 from .._core.tensors import parameters_of
 from ..auto.controller import Auto
+from . import lightning_checkpoint as checkpoints
 from . import lightning_features as features
 from .callbacks import Core
 from .lightning_host import LightningHost
@@ -99,7 +100,7 @@ class Adapter(Core, Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._remove_all()
         if self._is_training and self._best():
-            features.after_the_other_callbacks(trainer, lambda: self._end(trainer, ranks_are_alive=False))
+            checkpoints.after_the_other_callbacks(trainer, lambda: self._end(trainer, ranks_are_alive=False))
         else:
             self._is_training = False
 
@@ -108,7 +109,7 @@ class Adapter(Core, Callback):
             return
         self._is_training = False
         if (best := self._best()) and best.load():
-            best.saved_at = features.save_as_best(trainer, best.value, ranks_are_alive)
+            best.saved_at = checkpoints.save_as_best(trainer, best.value, ranks_are_alive)
         self._finish(prints=trainer.is_global_zero)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
