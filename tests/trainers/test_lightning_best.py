@@ -23,9 +23,11 @@ from tests.hooks.ranks import on_two_ranks
 from tests.lightning_support import trainer
 from tests.test_docs import ROOT, blocks
 from tests.trainers.project import Classifier, Data, f1, loader
-from tests.validation.classes import TRAIN, VAL, accuracy, kept, whole
+from tests.validation.classes import TRAIN, VAL, Shadow, accuracy, kept, whole
 from tests.validation.test_curves import drawn
+from torchreg import L1
 from torchreg.lightning import Curves, KeepBest, Regularize
+from torchreg.schedules import TargetSparsity
 
 
 def fitted(module, *callbacks, epochs=20, data=None, **options):
@@ -216,6 +218,67 @@ def test_a_module_that_validates_its_own_average_is_judged_by_that(tmp_path):
     fitter = fitted(module := Averaged(), callback := KeepBest(), saver, epochs=14)
     own = fitter.validate(module, datamodule=Data(), verbose=False)[0]["val_loss"]
     assert own <= min(saver.best_k_models.values()) and f"val_loss {own:.4g}," in callback.handles[0].report()
+
+
+class Shadowed(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.shadow = Shadow(self)
+
+    def on_train_batch_end(self, *args):
+        self.shadow.update(self)
+
+    def validation_step(self, batch, index):
+        with self.shadow.swapped_into(self):
+            super().validation_step(batch, index)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["shadow"] = self.shadow
+
+    def on_load_checkpoint(self, checkpoint):
+        self.shadow = checkpoint["shadow"]
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.02)
+
+
+def validated(module, monitor):
+    return trainer().validate(module, datamodule=Data(), verbose=False)[0][monitor]
+
+
+@pytest.mark.parametrize(("monitor", "fails"), [("val_loss", False), ("val_f1", False), ("val_loss", True)])
+def test_state_that_only_a_checkpoint_has_is_not_left_behind(monitor, fails, tmp_path):
+    saver = ModelCheckpoint(tmp_path, monitor=monitor, mode="max" if "f1" in monitor else "min")
+    module = Shadowed()
+    with contextlib.suppress(OSError):
+        fitted(module, callback := KeepBest(), saver, *[failing(OSError, 70)] * fails, epochs=25)
+    ((path, logged),), report = saver.best_k_models.items(), callback.handles[0].report()
+    assert validated(module, monitor) == pytest.approx(logged) and saver.best_model_path == path
+    assert f" {logged:.4g}, against" in report and path in report and "then, and" not in report
+
+
+@pytest.mark.parametrize("beside", [None, "zeros"])
+def test_the_trainer_s_checkpoint_stands_in_only_where_it_is_better_and_on_target(beside, tmp_path):
+    class Loading(Classifier):
+        def on_load_checkpoint(self, checkpoint): ...
+
+    sparse = Regularize(L1(1e-3), mode="proximal", schedule=TargetSparsity(0.5, hold=True, steps=45))
+    module, others = (Shadowed(), [sparse]) if beside else (Loading(), [])
+    with pytest.warns(UserWarning, match="scored .* then") if beside else contextlib.nullcontext():
+        fitted(module, *others, KeepBest(), saver := ModelCheckpoint(tmp_path, monitor="val_loss"), epochs=25)
+    assert Path(saver.best_model_path).name == "keep_best.ckpt"
+
+
+def test_a_metric_that_training_feeds_too_does_not_choose(tmp_path):
+    class Shared(Classifier):
+        def training_step(self, batch, index):
+            self.f1.update(self(batch[0]), batch[1])
+            return super().training_step(batch, index)
+
+    saver = ModelCheckpoint(tmp_path, monitor="val_f1", mode="max", save_top_k=-1)
+    fitted(module := Shared(), callback := KeepBest(), saver)
+    assert f"val_f1 {f1(module):.4g}," in callback.handles[0].report()
+    assert f1(module) >= max(f1(Shared.load_from_checkpoint(path)) for path in saver.best_k_models)
 
 
 def test_a_hook_may_read_what_training_has_logged(tmp_path):

@@ -1,5 +1,6 @@
 """A classifier that overfits within a hundred steps."""
 
+import contextlib
 import copy
 
 import torch
@@ -48,3 +49,20 @@ def accuracy(model, examples=VAL):
 
 def kept(handle):
     return handle.state_dict()["best"]["kept"]
+
+
+class Shadow:
+    """A running average as people write one: outside of the model's buffers, and swapped in to validate."""
+
+    def __init__(self, model):
+        self.weights = [p.detach().clone() for p in model.parameters()]
+
+    def update(self, model):
+        torch._foreach_lerp_(self.weights, [p.detach() for p in model.parameters()], 0.3)
+
+    @contextlib.contextmanager
+    def swapped_into(self, model):
+        trained = [p.detach().clone() for p in model.parameters()]
+        torch._foreach_copy_([p.data for p in model.parameters()], self.weights)
+        yield
+        torch._foreach_copy_([p.data for p in model.parameters()], trained)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import torchreg
 from tests.auto import ridge
 from tests.support import saved_and_loaded
-from tests.validation.classes import TRAIN, VAL, accuracy, data, fit, kept, loss, network, whole
+from tests.validation.classes import TRAIN, VAL, Shadow, accuracy, data, fit, kept, loss, network, whole
 
 
 def start(model=None, validation=VAL, loss=loss, **options):
@@ -165,3 +165,38 @@ def test_a_large_model_is_checked_on_all_rows_and_rarely():
     best.load_best()
     assert kept(best)["loss"] == pytest.approx(whole(model, rows), rel=1e-5) and sum(seen) < 12_000
     assert "keep_best" in copy.deepcopy(best).report()
+
+
+def test_weights_whose_score_has_gone_stale_do_not_keep_their_lead():
+    """The loss gets a term that grows, as under annealing, and early weights led only by its absence."""
+    model, extra = network(), {"weight": 0.0}
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+
+    def annealed(model, batch):
+        return loss(model, batch) + extra["weight"] * (5 + loss(model, TRAIN))
+
+    best = torchreg.keep_best(model, optimizer, [VAL], annealed)
+    fit(model, optimizer, 10)
+    extra["weight"] = 1.0
+    fit(model, optimizer, range(10, 40))
+    last = whole(model, loss=annealed)
+    with pytest.warns(UserWarning, match=r"scored [01]\.\d+ then, and score [67]\.\d+ now"):
+        best.load_best()
+    assert kept(best)["step"] == 40 and kept(best)["loss"] == pytest.approx(whole(model, loss=annealed))
+    assert kept(best)["loss"] <= last and "buffer of the model" in best.report()
+
+
+def test_a_layer_that_the_loss_swaps_out_gets_no_factor():
+    model = network()
+    optimizer, shadow = torch.optim.Adam(model.parameters(), 0.02), Shadow(model)
+    optimizer.register_step_post_hook(lambda *_: shadow.update(model))
+
+    def averaged(model, batch):
+        with shadow.swapped_into(model):
+            return loss(model, batch)
+
+    best = torchreg.keep_best(model, optimizer, [VAL], averaged)
+    fit(model, optimizer, 90)
+    with pytest.warns(UserWarning, match="such as a running average"):
+        best.load_best()
+    assert "factor" not in kept(best) and kept(best)["loss"] == pytest.approx(averaged(model, VAL).item())

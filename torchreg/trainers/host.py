@@ -14,11 +14,10 @@ from .._core.model.wrappers import unwrap
 from .._core.replicas import Replicas, summed
 from ..auto.default_penalties import TrainerHints
 from ..validation.held_out import Scores
-from ..validation.judge import Score
+from ..validation.judge import ROUNDING, Score
 from ..validation.scheduled import Measure, Validation
 
 _FAULTS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
-_SAME = 1e-5  # relative; two sums of the same losses differ only by rounding
 
 
 class Monitor(NamedTuple):
@@ -107,6 +106,7 @@ class TrainerValidation(Validation):
         super().__init__(host.model, data, loss.function, "The callback")
         self._host, self.loss_name = host, loss.name
         self._agrees: bool | None = None  # whether a check gives the trainer's loss
+        self._reads_alike = False  # whether torchreg's reading of the measure has given the trainer's
         if host.monitor is not None and host.monitor.name != loss.name:
             self._choose_by(host.monitor)
 
@@ -138,7 +138,7 @@ class TrainerValidation(Validation):
         if self._agrees is None and self._host.step:  # untrained weights give every example the same loss
             with self.replicas.with_equal_buffers():
                 own = math.nan if self._host.may_swap_weights else self.check()["loss"]
-            self._agrees = math.isclose(loss, own, rel_tol=_SAME)
+            self._agrees = math.isclose(loss, own, rel_tol=ROUNDING)
             if not self._agrees and self.measure is None:
                 self._choose_by(Monitor(str(self.loss_name), -1), is_loss=True)
         return loss if self._agrees else None
@@ -149,8 +149,13 @@ class TrainerValidation(Validation):
             return Score(loss)
         if self.measure is None or (value := self._host.results.get(self.measure.name)) is None:
             return None
-        with self.replicas.with_equal_buffers():  # a loss may draw noise, which is the same in each of ours
-            own = self.measure.read() if self.measure.is_loss else None
+        if self._reads_alike:
+            return Score(score=value)
+        # The trainer's may have noise in it, a metric's share of training, or weights that a callback lent.
+        with self.replicas.with_equal_buffers():
+            own = self.measure.read()
+        if own is not None and self._host.step and not self.measure.is_loss:
+            self._reads_alike = math.isclose(own, value, rel_tol=ROUNDING)
         return Score(score=value if own is None else own)
 
     def point(self) -> Scores:

@@ -108,8 +108,8 @@ class Adapter(Core, Callback):
         if not self._is_training:
             return
         self._is_training = False
-        if (best := self._best()) and best.load():
-            best.saved_at = checkpoints.save_as_best(trainer, best.value, ranks_are_alive)
+        if best := self._best():
+            checkpoints.end_on_the_best(trainer, self._host, best, ranks_are_alive)
         self._finish(prints=trainer.is_global_zero)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

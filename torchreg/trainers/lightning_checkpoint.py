@@ -7,17 +7,37 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
+from ..validation.best import BestWeights
 from ..validation.board import unused
 from .lightning_features import callbacks_of, find, monitor_of
+from .lightning_host import LightningHost
 
 
-def save_as_best(trainer: Trainer, score: float | None, ranks_are_alive: bool) -> str | None:
+def end_on_the_best(trainer: Trainer, host: LightningHost, best: BestWeights, ranks_are_alive: bool) -> None:
+    """Only a checkpoint has what the module's `on_save_checkpoint` adds, such as an average of its own."""
+    saver, may_talk = host.saver, ranks_are_alive or trainer.world_size == 1
+    if saver is not None and saver.best_model_score is not None and host.defines("on_load_checkpoint"):
+        value = float(saver.best_model_score)
+        is_safer = best.may_be_behind(value)
+        if trainer.strategy.broadcast(is_safer) if may_talk else is_safer:
+            path = best.saved_at = saver.best_model_path
+            checkpoint = trainer.strategy.load_checkpoint(path, weights_only=path == host.earlier_best)
+            trainer.lightning_module.on_load_checkpoint(checkpoint)
+            trainer.strategy.load_model_state_dict(checkpoint, trainer.lightning_module.strict_loading)
+            best.take(value, checkpoint["global_step"])
+            best.load()
+            return
+    if best.load():
+        best.saved_at = _save_as_best(trainer, best.value, may_talk)
+
+
+def _save_as_best(trainer: Trainer, score: float | None, may_talk: bool) -> str | None:
     """Writes the model as it is to a new file, and makes that the trainer's best checkpoint."""
     active = [c for c in find(trainer, "ModelCheckpoint") if c.save_top_k != 0 and c.dirpath is not None]
     if not active or trainer.fast_dev_run:  # type: ignore[attr-defined]
         return None
     monitoring = next((saver for saver in active if monitor_of(saver)), None)
-    saver, may_talk = monitoring or active[0], ranks_are_alive or trainer.world_size == 1
+    saver = monitoring or active[0]
     path = unused(os.path.join(saver.dirpath, "keep_best"), saver.FILE_EXTENSION)  # noqa: PTH118
     # ckpt_path="best" asks the first one.
     saver.best_model_path = active[0].best_model_path = trainer.strategy.broadcast(path) if may_talk else path

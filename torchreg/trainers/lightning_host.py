@@ -81,16 +81,17 @@ class LightningHost(Host):
         self._uses_training_step = False
         self._loaders: _Loaders | None = None
         self._logged: dict[Place, Logged] = {}
-        self._saver = next(filter(features.monitor_of, features.find(trainer, "ModelCheckpoint")), None)
-        self.monitor = features.monitor_of(self._saver)
-        self.may_swap_weights = any(map(self._defines, ("on_validation_end", "on_validation_model_train")))
+        self.saver = next(filter(features.monitor_of, features.find(trainer, "ModelCheckpoint")), None)
+        self.monitor = features.monitor_of(self.saver)
+        self.earlier_best: str | None = self.saver and self.saver.best_model_path  # of an earlier run
+        self.may_swap_weights = any(map(self.defines, ("on_validation_end", "on_validation_model_train")))
 
     @property
     def step(self) -> int:
         return self._trainer.global_step
 
     def best_so_far(self) -> object:
-        return self._saver and self._saver.best_model_score
+        return self.saver and self.saver.best_model_score
 
     def tag(self, name: str) -> str | None:
         return None if (tag := losses.tag_of(name)) == "loss" else tag
@@ -148,11 +149,11 @@ class LightningHost(Host):
     def loss(self, given: Loss | str | None, needs_gradient: bool) -> TrainerLoss:
         trainer, key = self._trainer, None
         monitors = features.monitors(trainer)
-        if isinstance(given, str) and not self._defines("validation_step"):
+        if isinstance(given, str) and not self.defines("validation_step"):
             raise ValueError(f"loss is {given!r}, but the module has no validation_step to log it.")
         if callable(given):
             return TrainerLoss(partial(losses.own_loss, given, self._place), None)
-        if self._defines("validation_step"):
+        if self.defines("validation_step"):
             place = self._place = self._place_of([given] if given else [each.name for each in monitors])
             logged = self._first_values(place)
             lower, higher = ([each.name for each in monitors if each.sign == sign] for sign in (-1, 1))
@@ -169,7 +170,7 @@ class LightningHost(Host):
         sign = sign if key == losses.RETURNED else 1
         return TrainerLoss(partial(losses.validation_loss, key, sign, self._place), key)
 
-    def _defines(self, method: str) -> bool:
+    def defines(self, method: str) -> bool:
         """By the class that defines it, since pytorch_lightning has its own base class."""
         owner = getattr(getattr(self._module, method), "__qualname__", "")
         return owner != getattr(LightningModule, method).__qualname__

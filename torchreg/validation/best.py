@@ -1,5 +1,6 @@
 """`keep_best`: the best of the weights and of their running average, by the user's own measure."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,11 +17,12 @@ from .._core.optimizers.schedule_free import is_schedule_free
 from .._core.stored import FORMAT, owner_of
 from .._core.tensors import is_sharded, outside_autograd
 from .judge import Judge, Score
-from .record import Record
+from .record import Record, doubt
 from .scheduled import Validation
 from .verdict import Story
 from .weights import Snapshot, TrainedWeights
 
+_CLEARLY = 0.01  # of a score; a device's arithmetic does not move it so far
 _EVERY, _WINDOW = 2, 0.15  # the average moves every second step, and covers the last 15% of the run
 
 
@@ -88,6 +90,8 @@ class BestWeights(Hook):
         self._projecting: list[Listener] | None = None
         self._is_due = self._is_loaded = self._is_settled = False
         self.saved_at: str | None = None
+        self._unconfirmed: Score | None = None  # the best score of the run, if its weights no longer get it
+        self._doubt: str | None = None
         self._story = Story.of(self.model)
         self._story.keeps_best = True
         validation.watch_training()
@@ -109,6 +113,7 @@ class BestWeights(Hook):
         step = self.step + 1  # unless a fused GradScaler has skipped it, which is not worth a wait
         self.count_step(scaling)
         self._is_loaded = self._is_settled = False
+        self._unconfirmed = self._doubt = None
         self._beside = self._listeners()
         if step % _EVERY == 0:
             with outside_autograd():
@@ -195,24 +200,43 @@ class BestWeights(Hook):
         if not is_validated:
             self.offer()
         with self._judging() as judge:
-            if judge.tempers_candidates:
-                self._score_one(judge, False)
-            if self._may_average and self.step >= _EVERY:
-                self._score_one(judge, True)
+            self._score_the_last(judge)
+            promised, step = self.record.score, self.record.step
             self._confirm(judge)
+            if judge.is_behind(found := self.record.score, promised):  # so the others may have lost unfairly
+                with self.replicas.with_equal_buffers():
+                    self._consider(judge, judge.as_it_is())
+                self._score_the_last(judge)
+                self._confirm(judge)
+                self._unconfirmed = promised
+            if judge.is_behind(found, promised, _CLEARLY):
+                self._doubt = doubt(judge, step, promised, found)
         self._is_settled = not self._checks_itself  # a plain loop may change the weights by hand
+
+    def _score_the_last(self, judge: Judge) -> None:
+        if judge.tempers_candidates:
+            self._score_one(judge, False)
+        if self._may_average and self.step >= _EVERY:
+            self._score_one(judge, True)
 
     def _confirm(self, judge: Judge) -> None:
         """What is reported is measured on what will be loaded, in case a copy has missed some state."""
-        record = self.record
-        if record.score is None or self._weights.kept is None:
-            return
-        with self._weights.using(self._weights.kept):
-            record.score = judge.confirmed(record.score)
-        if record.last is not None and record.last[0] == self.step != record.step:
-            last = Score(score=record.last[1]) if self.validation.measure else Score(record.last[1])
-            with self.replicas.with_equal_buffers():
-                self._consider(judge, last)
+        if self.record.score is not None and self._weights.kept is not None:
+            with self._weights.using(self._weights.kept):
+                self.record.score = judge.confirmed(self.record.score)
+
+    def may_be_behind(self, value: float) -> bool:
+        """A checkpoint of this run with this value, if that has more than the weights."""
+        judge, rival, own = Judge(self.validation), Score(value, value), self.record.score
+        if own is None or not self._may_average or judge.is_behind(self._unconfirmed or own, rival):
+            return False  # that checkpoint may be off target, or is of other data
+        return not self._is_settled or judge.is_behind(own, rival)
+
+    def take(self, value: float, step: int) -> None:
+        """The model has such a checkpoint now, with all of its state."""
+        self._weights.keep()
+        self.record.score = Score(score=value) if self.validation.measure else Score(value)
+        self.record.step, self.record.is_average, self._doubt = step, False, None
 
     def load(self) -> bool:
         """False if it has kept nothing."""
@@ -222,6 +246,8 @@ class BestWeights(Hook):
                 for parameter in self._head.layer.parameters() if self._head else ():
                     parameter.mul_(self.record.score.factor)
             self._is_loaded = True
+            if self._doubt:
+                warnings.warn(self._doubt, stacklevel=4)
         return self._is_loaded
 
     def load_best(self) -> None:
@@ -236,7 +262,7 @@ class BestWeights(Hook):
             lines.append(f"{obstacle}, so keep_best went on with only the trainer's own results.")
         if self._weights.dropped:
             lines.append(f"Earlier weights could not be kept, since {self._weights.dropped}.")
-        return lines + self.validation.remarks()
+        return lines + ([self._doubt] if self._doubt else []) + self.validation.remarks()
 
     @property
     def value(self) -> float | None:

@@ -5,11 +5,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from .scheduled import Validation
-from .temperature import Head, better_factor
+from .temperature import Head, better_factor, scaled
 
 # A factor this close to the best one, in its logarithm, is not worth another pass: in a run, and at its end.
 _NEAR, _SETTLED = 0.25, 0.05
 _MOST_PASSES = 6
+ROUNDING = 1e-5  # relative; two sums of the same losses differ by no more
 
 
 class Score(NamedTuple):
@@ -39,6 +40,10 @@ class Judge(NamedTuple):
         own, other = self.rank(score), self.rank(rival)
         return own > other or (own == other > -math.inf and self.validation.measure is not None)
 
+    def is_behind(self, score: Score | None, rival: Score | None, share: float = ROUNDING) -> bool:
+        """By more than this share of the rival's value."""
+        return self.rank(score) < self.rank(rival) - share * abs(self.rank(rival))
+
     @property
     def tempers_candidates(self) -> bool:
         """Any other measure is read as it is, and only the winner gets a factor."""
@@ -46,7 +51,7 @@ class Judge(NamedTuple):
         return self.may_temper and (measure is None or measure.is_loss)
 
     def _scaled(self, factor: float) -> AbstractContextManager[None]:
-        return self.head.scaled(factor) if self.head else nullcontext()
+        return scaled(self.head.layer, factor) if self.head else nullcontext()
 
     def as_it_is(self, step: int | None = None, factor: float = 1.0) -> Score:
         """With a `step`, the check is shared."""
@@ -83,7 +88,7 @@ class Judge(NamedTuple):
         assert self.head is not None
         tried = []
         for _ in range(_MOST_PASSES):
-            with self.head.scaled(factor):
+            with self._scaled(factor):
                 scores = self.validation.check(self.head.with_slopes)
             better, expected = better_factor(factor, scores)
             tried.append(Score(scores["loss"], None, factor, better))

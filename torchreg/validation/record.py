@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from .._core.checks import State, StoredState
-from .judge import Score
+from .judge import Judge, Score
 from .scheduled import Validation
 from .weights import Snapshot
 
@@ -57,6 +57,15 @@ class Record:
         record.score = Score(**{key: kept[key] for key in Score._fields if key in kept})
         record.step, record.is_average = kept["step"], kept["is_average"]
         return record, Snapshot({name: w.cpu() for name, w in kept["weights"].items()}, kept.get("extra", {}))
+
+
+def doubt(judge: Judge, step: int | None, then: Score | None, now: Score | None) -> str:
+    before, after = (score and judge.value(score) for score in (then, now))
+    return (
+        f"The weights of step {step:,} scored {before:.4g} then, and score {after:.4g} now. So validation "
+        "reads something else that has changed, such as a running average. For keep_best to keep that, make "
+        "it a buffer of the model."
+    )
 
 
 def _optional(last: tuple[int, float] | None) -> State:

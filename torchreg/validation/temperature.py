@@ -31,14 +31,6 @@ class Head(NamedTuple):
     loss_scale: float  # an example's loss over its mean cross-entropy
     labels_examples: bool  # and not each token or pixel
 
-    @contextmanager
-    def scaled(self, factor: float) -> Iterator[None]:
-        with ExitStack() as undo:
-            for parameter in self.layer.parameters():
-                undo.callback(setattr, parameter, "data", parameter.data)
-                parameter.data = parameter.data * factor
-            yield
-
     def with_slopes(self, run: Callable[[], Values]) -> Values:
         """A batch's numbers, with its loss's two derivatives by a further factor on the logits."""
         factor = torch.ones((), device=self.layer.weight.device, requires_grad=True)
@@ -50,6 +42,15 @@ class Head(NamedTuple):
             if slope.requires_grad:
                 (curvature,) = torch.autograd.grad(slope, factor, materialize_grads=True)
         return {**values, _SLOPE: slope, _CURVATURE: curvature}
+
+
+@contextmanager
+def scaled(layer: nn.Module, factor: float) -> Iterator[None]:
+    with ExitStack() as undo:
+        for parameter in layer.parameters():
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = parameter.data * factor
+        yield
 
 
 def better_factor(factor: float, scores: Mapping[str, float]) -> tuple[float, float]:
@@ -90,41 +91,50 @@ def find_head(evaluator: Evaluator, sample: Sample, rows: Rows) -> Head | None:
     if not is_its_own or "weight" not in layer._parameters:
         return None
     batch = sample.first_rows(_PROBED_ROWS)
-    probes: list[tuple[Tensor, Tensor]] = []
-    for size in (0.0, 1.5, -0.5):
-        evaluator.scores([batch.in_place()], partial(_probe, layer, size, probes))
-    if len(probes) != 3 or probes[0][0].numel() / batch.examples * sample.largest > _MOST_LOGITS:
+    probes: list[_Probe] = []
+    for size, factor in ((0.0, 1.0), (1.5, 1.0), (-0.5, 2.0)):
+        with scaled(layer, factor):
+            evaluator.scores([batch.in_place()], partial(_probe, layer, size, probes))
+    if len(probes) != 3 or probes[0].logits.numel() / batch.examples * sample.largest > _MOST_LOGITS:
+        return None
+    once, twice = probes[0].output, probes[-1].output
+    if (twice - 2 * once).norm() > _MISMATCH * once.norm():  # the loss swaps in other weights, or norms them
         return None
     scale = _cross_entropy_weight(probes) / (batch.examples if rows.are_summed else 1)
-    return Head(layer, scale, probes[0][0][..., 0].numel() == batch.examples) if scale else None
+    return Head(layer, scale, once[..., 0].numel() == batch.examples) if scale else None
 
 
-def _probe(
-    layer: nn.Module, size: float, probes: list[tuple[Tensor, Tensor]], run: Callable[[], Values]
-) -> Values:
-    """Puts made-up logits in the place of the layer's, and notes them with the loss's gradient."""
-    made_up: list[Tensor] = []
+class _Probe(NamedTuple):
+    output: Tensor  # the layer's own
+    logits: Tensor  # what stood in its place
+    gradient: Tensor  # the loss's, by those
+
+
+def _probe(layer: nn.Module, size: float, probes: list[_Probe], run: Callable[[], Values]) -> Values:
+    """Puts made-up logits in the place of the layer's."""
+    calls: list[tuple[Tensor, Tensor]] = []
 
     def make_up(output: Tensor) -> Tensor:
         noise = fixed_block((1, output.numel()), torch.float32, output.device).view(output.shape)
-        made_up.append((size * noise / noise.square().mean().sqrt()).to(output.dtype).requires_grad_())
-        return made_up[-1].clone()
+        logits = (size * noise / noise.square().mean().sqrt()).to(output.dtype).requires_grad_()
+        calls.append((output, logits))
+        return logits.clone()
 
     with _graph_from(layer, make_up):
         values = run()
-        if len(made_up) == 1 and _has_graph(values["loss"]):
-            (gradient,) = torch.autograd.grad(values["loss"], made_up, materialize_grads=True)
-            probes.append((upcast(made_up[0].detach()), upcast(gradient.detach())))
+        if len(calls) == 1 and _has_graph(values["loss"]):
+            (gradient,) = torch.autograd.grad(values["loss"], calls[0][1], materialize_grads=True)
+            probes.append(_Probe(*(upcast(each.detach()) for each in (*calls[0], gradient))))
     return values
 
 
-def _cross_entropy_weight(probes: list[tuple[Tensor, Tensor]]) -> float:
+def _cross_entropy_weight(probes: list[_Probe]) -> float:
     """The sum of the examples' weights, or 0 if the loss is no cross-entropy of these logits.
 
     Its gradient is weight × (probability − target), so its change shows the weight, whatever the target.
     That fails for a regression, and for logits that anything is added to.
     """
-    logits, gradients = map(torch.stack, zip(*probes, strict=True))
+    _, logits, gradients = map(torch.stack, zip(*probes, strict=True))
     change = gradients[1:] - gradients[0]
     for probabilities, axes in ((logits.softmax(-1), (0, -1)), (logits.sigmoid(), (0,))):
         expected = probabilities[1:] - probabilities[0]
