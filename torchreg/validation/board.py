@@ -1,6 +1,7 @@
 """Writing curves where TensorBoard finds them: in a folder, or at any URL that fsspec knows."""
 
 import os
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -68,8 +69,9 @@ class Board:
             raise FileNotFoundError("its files were deleted")
         points = [point for point in points if name in point.scores] if is_new else points[-1:]
         if name not in self._writers:
-            # Only a resume purges. Files of one second are read in any order, and would erase each other.
-            purge_step = None if is_new or self._has_warned else points[0].step
+            if any(f"tfevents.{int(time.time())}" in file for file in files):
+                time.sleep(1 - time.time() % 1)  # files of one second are read in any order
+            purge_step = None if is_new or self._has_warned else points[0].step  # only a resume purges
             self._writers[name] = SummaryWriter(f"{self.folder}/{name}", purge_step=purge_step)
         for point in points:
             gap = {"gap": point.gap} if name == "validation" else {}
