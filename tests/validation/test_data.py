@@ -1,6 +1,7 @@
 """A check is the user's own pass over their own validation data."""
 
 import random
+import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -11,12 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from timm.data.loader import MultiEpochsDataLoader
 from torch import nn, optim
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, TensorDataset, get_worker_info
 
 import torchreg
 from tests.auto.ridge import batches
 from tests.validation.classes import TRAIN, VAL, data, fit, kept, loss, network, whole
+from torchreg._core.batches import examples_in
 from torchreg.validation import held_out
 from torchreg.validation.sample import Rows, Sample
 
@@ -222,12 +225,34 @@ class Examples:
         (Examples, lambda batch: (batch.x, batch.y)),
         (lambda x, y: SimpleNamespace(name="a", x=x, y=y), lambda batch: (batch.x, batch.y)),
         (lambda x, y: (x.numpy(), y.numpy()), lambda batch: tuple(map(torch.from_numpy, batch))),
+        (lambda x, y: (x.T, y), lambda batch: (batch[0].T, batch[1])),
+        (lambda x, y: {"y": y, "x": {"steps": x.T}}, lambda batch: (batch["x"]["steps"].T, batch["y"])),
+        (lambda x, y: (x, y, torch.eye(12)), lambda batch: batch[:2]),
+        (lambda x, y: (list(x), y), lambda batch: (torch.stack(batch[0]), batch[1])),
+        (lambda x, y: (x.tolist(), y.tolist()), lambda batch: tuple(map(torch.tensor, batch))),
+        (lambda x, y: ([x, x], y, torch.ones(4)), lambda batch: (batch[0][0], batch[1])),
+        (
+            lambda x, y: (tuple(x), tuple({"label": label[None]} for label in y)),
+            lambda batch: (torch.stack(batch[0]), torch.cat([each["label"] for each in batch[1]])),
+        ),
+        (
+            lambda x, y: (pack_sequence(x), y),
+            lambda batch: (pad_packed_sequence(batch[0], batch_first=True)[0], batch[1]),
+        ),
     ],
 )
 def test_a_short_last_batch_counts_by_its_examples_in_any_holder(pack, unpack):
     packed = [pack(*batch) for batch in batches(VAL, 64)]
     found = point(packed, loss=lambda model, batch: loss(model, unpack(batch)), train=packed)
     assert found["validation"] == pytest.approx(whole(network()))
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=9), st.permutations(range(3)))
+def test_ragged_sequences_count_once_each(lengths, order):
+    sequences, labels = [torch.zeros(n, 11) for n in lengths], torch.zeros(len(lengths))
+    for inputs in (sequences, pad_sequence(sequences), torch.cat(sequences)):
+        parts = inputs, torch.tensor(lengths), labels
+        assert examples_in([parts[index] for index in order]) == len(lengths)
 
 
 @pytest.mark.parametrize("one", [VAL, list(VAL), (VAL[0], VAL[0][:, :1]), {"x": VAL[0], "y": VAL[1]}])
@@ -242,3 +267,11 @@ def test_batches_that_are_bare_tensors_are_no_single_batch(parts):
     assert point(parts, loss=lambda model, x: x.mean(), train=parts)["validation"] == pytest.approx(
         expected.item(), abs=1e-6
     )
+
+
+def test_a_batch_of_graphs_counts_by_its_graphs(monkeypatch):
+    class Batch(SimpleNamespace):
+        """As PyTorch Geometric's, whose first tensor has a row for each node."""
+
+    monkeypatch.setitem(sys.modules, "torch_geometric.data", SimpleNamespace(Batch=Batch))
+    assert examples_in(Batch(x=torch.zeros(30, 2), batch=torch.zeros(30), num_graphs=4)) == 4

@@ -1,12 +1,14 @@
 """Looking into a user's batch, whatever object holds its tensors."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -16,11 +18,16 @@ from .model.preserve import preserve_tensors
 _LARGE = 1 << 20  # entries; such a tensor is copied only if the loss writes to it
 
 
+def _members(holder: object) -> list[Any]:
+    if isinstance(holder, Mapping):
+        return list(holder.values())
+    if isinstance(holder, list | tuple):
+        return list(holder)
+    return [] if isinstance(holder, Tensor) else list(getattr(holder, "__dict__", {}).values())
+
+
 def _leaves(batch: object) -> list[Any]:
-    if isinstance(batch, Mapping):
-        return tree_leaves(dict(batch))
-    is_an_object = hasattr(batch, "__dict__") and not isinstance(batch, Tensor | Sequence)
-    return tree_leaves(vars(batch) if is_an_object else batch)
+    return tree_leaves(_members(batch) or batch)
 
 
 def first_tensor(batch: object) -> Tensor | None:
@@ -28,11 +35,38 @@ def first_tensor(batch: object) -> Tensor | None:
 
 
 def examples_in(batch: object) -> int | None:
-    """The length of its first tensor, or else of its first NumPy array."""
-    if (tensor := first_tensor(batch)) is not None:
-        return tensor.size(0)
-    arrays = (part for part in _leaves(batch) if is_instance(part, "numpy.ndarray") and part.ndim)
-    return next(map(len, arrays), None)
+    """The length that most of its parts have, and of several such, the first."""
+    parts = [batch] if _length(batch) is not None else _members(batch)
+    votes = Counter(length for part in parts for length in dict.fromkeys(_lengths(part)))
+    if len(votes) > 1 and max(votes.values()) == 1:  # as where a sequence has its steps first, and one label
+        votes.update({leaf.shape[1] for leaf in _leaves(batch) if _axes(leaf) > 1} & votes.keys())
+    return max(votes, key=votes.__getitem__, default=None)
+
+
+def _axes(part: Any) -> int:
+    is_array = (isinstance(part, Tensor) and not part.is_nested) or is_instance(part, "numpy.ndarray")
+    return part.ndim if is_array else 0
+
+
+def _length(part: Any) -> int | None:
+    if isinstance(part, PackedSequence):
+        return int(part.batch_sizes[0])
+    if is_instance(part, "torch_geometric.data.Batch"):
+        return part.num_graphs
+    if isinstance(part, Tensor) and part.ndim:
+        return part.size(0)
+    return len(part) if _axes(part) else None
+
+
+def _lengths(part: object) -> list[int]:
+    """A list may have an item for each example, or be several inputs that each have all of them."""
+    if (own := _length(part)) is not None:
+        return [own]
+    if not (isinstance(part, Mapping | list | tuple) and part):
+        return []
+    first, *others = [each for each in map(_lengths, _members(part)) if each] or [[]]
+    shared = [length for length in first if all(length in other for other in others)]
+    return shared if isinstance(part, Mapping) else [*shared, len(part)]
 
 
 def has_rows(batch: object) -> bool:

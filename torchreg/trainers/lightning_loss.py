@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
+from .._core.batches import first_tensor
 from .._core.evaluation import AsWithoutGraph, Loss, is_number
 from ..validation.held_out import WEIGHT
 from .lightning_logger import ScratchLogger
@@ -115,7 +116,10 @@ def validation_loss(
     values, batch_sizes = validation_values(place, module, batch)
     loss = values.pop(key, None)  # None skips a batch
     scores = {tag_of(name): value for name, value in values.items() if name != RETURNED}
-    scores |= {WEIGHT: batch_sizes[key]} if key in batch_sizes else {}
+    if key in batch_sizes:
+        scores[WEIGHT] = batch_sizes[key]
+    elif (first := first_tensor(batch)) is not None:  # as Lightning weighs it, whatever that axis is
+        scores[WEIGHT] = first.size(0)
     return scores | {"loss": torch.tensor(math.nan) if loss is None else sign * loss}
 
 

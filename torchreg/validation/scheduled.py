@@ -87,7 +87,8 @@ class Validation(HeldOut):
             return super()._first_scores()
         seen: list[tuple[int | None, Tensor | None]] = []
 
-        def note(module: object, *inputs: object) -> None:
+        def note(module: object, args: Any, kwargs: Any) -> None:
+            inputs = [*args, *kwargs.values()]
             seen.append((examples_in(inputs), sample_of(inputs)))
 
         with first.register_forward_pre_hook(note, with_kwargs=True):
@@ -179,9 +180,9 @@ class FirstBatch:
         self._note = note
         self._hook = None if module is None else module.register_forward_pre_hook(self, with_kwargs=True)
 
-    def __call__(self, module: nn.Module, args: object = (), kwargs: object = None) -> None:
+    def __call__(self, module: nn.Module, args: Any = (), kwargs: Any = None) -> None:
         if self._hook and not torch.compiler.is_compiling() and torch.is_grad_enabled() and module.training:
-            self._note((args, kwargs))
+            self._note([*args, *(kwargs or {}).values()])
             self.remove()
 
     def remove(self) -> None:
