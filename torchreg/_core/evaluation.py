@@ -50,6 +50,8 @@ class Evaluator:
     def __init__(self, model: Model, loss: Loss, user: str) -> None:
         check_loss(loss)
         self.model = as_it_runs(model) if isinstance(model, nn.Module) else as_model(model)
+        if any(map(nn.parameter.is_lazy, self.parameters())):
+            raise ValueError(f"{user} found a lazy layer with no weights yet. Run one forward pass first.")
         self._given, self.loss, self._name = model, loss, f"{user}'s loss(model, batch)"
         self.called: list[nn.Module] | None = None  # in the first run, and in that order
         self._is_reentrant: bool | None = None

@@ -45,19 +45,21 @@ def preserve_state(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def preserve_parameters(parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
-    """A loss may move a momentum teacher."""
-    return preserve_tensors(p for p in parameters if p.grad is None)
+    """A loss may move a momentum teacher in place, and a forward pass may give a weight other `.data`."""
+    return preserve_tensors(parameters, lambda p: p.grad is None)
 
 
 @contextmanager
-def preserve_tensors(tensors: Iterable[Tensor]) -> Iterator[None]:
+def preserve_tensors(
+    tensors: Iterable[Tensor], is_watched: Callable[[Tensor], bool] = lambda tensor: True
+) -> Iterator[None]:
     """Each is copied only when it is written to."""
     plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided]
     with ExitStack() as undo:
         for tensor in plain:
             undo.callback(setattr, tensor, "data", tensor.data)
-        if plain:
-            undo.enter_context(_CopyOnWrite(plain, undo))
+        if watched := list(filter(is_watched, plain)):
+            undo.enter_context(_CopyOnWrite(watched, undo))
         yield
 
 
