@@ -24,6 +24,7 @@ from tests.lightning_support import trainer
 from tests.test_docs import ROOT, blocks
 from tests.trainers.project import Classifier, Data, f1, loader
 from tests.validation.classes import TRAIN, VAL, Shadow, accuracy, kept, whole
+from tests.validation.test_best import EDITS, assert_obeys
 from tests.validation.test_curves import drawn
 from torchreg import L1
 from torchreg.lightning import Curves, KeepBest, Regularize
@@ -267,6 +268,16 @@ def test_the_trainer_s_checkpoint_stands_in_only_where_it_is_better_and_on_targe
     with pytest.warns(UserWarning, match="scored .* then") if beside else contextlib.nullcontext():
         fitted(module, *others, KeepBest(), saver := ModelCheckpoint(tmp_path, monitor="val_loss"), epochs=25)
     assert Path(saver.best_model_path).name == "keep_best.ckpt"
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_the_kept_weights_obey_a_limit_that_the_module_applies_by_hand(edit):
+    class Limited(Classifier):
+        def on_train_batch_end(self, *args):
+            edit(self.net)
+
+    fitted(module := Limited(), KeepBest())
+    assert_obeys(edit, module.net)
 
 
 def test_a_metric_that_training_feeds_too_does_not_choose(tmp_path):

@@ -1,10 +1,13 @@
 """`keep_best` on its own: what it reports is what the user holds."""
 
+import contextlib
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
 from torch import nn, optim
+from torch.nn.utils import prune
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.testing import assert_close
 
@@ -183,7 +186,7 @@ def test_weights_whose_score_has_gone_stale_do_not_keep_their_lead():
     with pytest.warns(UserWarning, match=r"scored [01]\.\d+ then, and score [67]\.\d+ now"):
         best.load_best()
     assert kept(best)["step"] == 40 and kept(best)["loss"] == pytest.approx(whole(model, loss=annealed))
-    assert kept(best)["loss"] <= last and "buffer of the model" in best.report()
+    assert kept(best)["loss"] <= last and "the model's state_dict" in best.report()
 
 
 def test_a_layer_that_the_loss_swaps_out_gets_no_factor():
@@ -200,3 +203,114 @@ def test_a_layer_that_the_loss_swaps_out_gets_no_factor():
     with pytest.warns(UserWarning, match="such as a running average"):
         best.load_best()
     assert "factor" not in kept(best) and kept(best)["loss"] == pytest.approx(averaged(model, VAL).item())
+
+
+MASK = torch.rand(32, 12, generator=torch.Generator().manual_seed(0)) > 0.7
+EDITS = {
+    "mask": lambda model: model[0].weight.data.mul_(MASK),
+    "sign": lambda model: model[0].weight.data.clamp_(min=0),
+    "bound": lambda model: [p.data.clamp_(-0.3, 0.3) for p in model.parameters()],
+    "sphere": lambda model: model[0].weight.data.div_(model[0].weight.data.norm(dim=1, keepdim=True)),
+}
+
+
+def fit_and_edit(model, optimizer, edit, steps):
+    for step in steps:
+        fit(model, optimizer, [step])
+        edit(model)
+
+
+def assert_obeys(edit, model):
+    before = copy.deepcopy(model.state_dict())
+    edit(model)
+    assert_close(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("steps", [4, 5, 150])
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_the_kept_weights_obey_a_limit_that_the_loop_applies_by_hand(edit, steps):
+    optimizer = torch.optim.Adam((model := network()).parameters(), 0.02)
+    best = torchreg.keep_best(model, optimizer, [VAL], loss)
+    fit_and_edit(model, optimizer, edit, range(steps))
+    last = whole(model)
+    best.load_best()
+    assert_obeys(edit, model)
+    assert kept(best)["loss"] == pytest.approx(whole(model)) and whole(model) <= last - 0.02 * (steps > 100)
+    assert "writes to the weights between steps" in best.report()
+
+
+def test_a_factor_over_1_goes_once_the_loop_limits_the_weights():
+    optimizer = torch.optim.Adam((model := network()).parameters(), 0.002)
+    best = torchreg.keep_best(model, optimizer, [VAL], loss)
+    fit(model, optimizer, 60)
+    assert kept(best)["factor"] > 1
+    fit_and_edit(model, optimizer, lambda model: model[2].weight.data.clamp_(-0.01, 0.01), range(60, 80))
+    best.load_best()
+    assert "factor" not in kept(best) and kept(best)["loss"] == pytest.approx(whole(model))
+
+
+@pytest.mark.parametrize("stop", [4, 5, 8, 27])
+def test_a_loop_with_a_mask_resumes_bit_for_bit(stop):
+    ends = []
+    for stops in ([45], [stop, 45]):
+        optimizer, state = torch.optim.Adam((model := network()).parameters(), 0.02), None
+        for start, end in pairwise([0, *stops]):
+            with torchreg.keep_best(model, optimizer, [VAL], loss) as best:
+                if state is not None:
+                    best.load_state_dict(state)
+                fit_and_edit(model, optimizer, EDITS["mask"], range(start, end))
+                state = saved_and_loaded(best.state_dict())
+        best.load_best()
+        ends.append(model.state_dict())
+    assert_close(*ends, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("edit", [lambda p: p.mul_(0.999), lambda p: p.add_(0.05).sub_(0.05)])
+def test_a_decay_by_hand_or_a_perturbation_that_is_undone_is_no_limit(edit):
+    optimizer = torch.optim.Adam((model := network()).parameters(), 0.02)
+    best = torchreg.keep_best(model, optimizer, [VAL], loss)
+    fit_and_edit(model, optimizer, lambda model: [edit(p.data) for p in model.parameters()], range(60))
+    assert "between steps" not in best.report()
+
+
+@pytest.mark.parametrize("step", [26, 27, 28, 29, 30])
+def test_one_edit_alone_is_no_limit_and_loses_nothing(step):
+    optimizer = torch.optim.Adam((model := network()).parameters(), 0.02)
+    best = torchreg.keep_best(model, optimizer, [VAL], loss)
+    fit(model, optimizer, step)
+    before = kept(best)["loss"]
+    model[2].reset_parameters()
+    fit(model, optimizer, 5)
+    best.load_best()
+    assert whole(model) <= before + 1e-6 and "between steps" not in best.report()
+
+
+def test_the_masks_of_pruning_in_rounds_are_neither_averaged_nor_rolled_back():
+    optimizer = torch.optim.Adam((model := network()).parameters(), 0.02)
+    best = torchreg.keep_best(model, optimizer, [VAL], loss)
+    for _ in range(3):
+        prune.l1_unstructured(model[0], "weight", 0.3)
+        fit(model, optimizer, 40)
+    mask = model[0].weight_mask.clone()
+    best.load_best()
+    assert model[0].weight_mask.equal(mask) and kept(best)["loss"] == pytest.approx(loss(model, VAL).item())
+
+
+def test_a_forward_pass_that_renorms_its_weight_trains_as_without_checks():
+    def renorm(layer, args):
+        layer.weight.data = 0.99 * layer.weight.data
+
+    ends = []
+    for is_kept in (False, True):
+        optimizer = torch.optim.Adam((model := network()).parameters(), 0.02)
+        model[0].register_forward_pre_hook(renorm)
+        with torchreg.keep_best(model, optimizer, [VAL], loss) if is_kept else contextlib.nullcontext():
+            fit(model, optimizer, 12)
+        ends.append(model.state_dict())
+    assert_close(*ends, atol=0, rtol=0)
+
+
+def test_a_lazy_layer_is_refused_before_a_check_draws_its_weights():
+    model = torch.nn.LazyLinear(4)
+    with pytest.raises(ValueError, match="keep_best found a lazy layer"):
+        torchreg.keep_best(model, torch.optim.SGD(model.parameters()), [VAL], loss)

@@ -112,7 +112,8 @@ class Auto(Controller):
 
     def _looks_after(self, step: int) -> bool:
         """Looks only tell when to start."""
-        return self._progress.overfit_at is None and self.held_out.is_due(step, self.held_out.looked_at)
+        is_waiting = self._progress.overfit_at is None
+        return is_waiting and step == self.held_out.next_due(step, self.held_out.looked_at)
 
     def _strengths(self, mode: Mode, factor: float) -> list[float]:
         terms, pairs = self._progress.terms, zip(mode.plan.names, mode.given, strict=True)

@@ -148,7 +148,7 @@ class Core(Hosted):
             self._offered_at = self._host.step
 
     def _take_the_trainer_s_best(self) -> None:
-        """Before the next step. A monitored value may be logged after validation, or by a callback."""
+        """A monitored value may be logged after validation, or by a callback."""
         if (best := self._best()) is None or (now := self._host.best_so_far()) is self._trainer_s_best:
             return
         self._trainer_s_best, measure = now, self._validation.measure
@@ -156,6 +156,11 @@ class Core(Hosted):
             measure.read()  # which tells whether torchreg can
             if self._validation.obstacle:
                 best.offer(Score(score=self._host.agreed({"": now})[""]))
+
+    def _before_a_batch(self) -> None:
+        self._take_the_trainer_s_best()
+        if best := self._best():
+            best.check_if_due()
 
     def _settle(self) -> None:
         if best := self._best():

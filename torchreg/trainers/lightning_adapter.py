@@ -64,7 +64,7 @@ class Adapter(Core, Callback):
         has_thawed = self._is_waiting and len(parameters_of(*trainer.optimizers)) != self._stepped
         if has_thawed or trainer.optimizers != self._optimizers:
             self._start(trainer, self._states())
-        self._take_the_trainer_s_best()
+        self._before_a_batch()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
@@ -74,7 +74,6 @@ class Adapter(Core, Callback):
             features.mask_averages(trainer, masks)
             self._averaged_masks = list(masks.values())
         if best := self._best():
-            best.check_if_due()
             best.record.awaits_trainer = features.validates_next(trainer, batch_idx)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -85,13 +85,11 @@ class Adapter(Core, TrainerCallback):
             hook.skips_batch = not is_acting
 
     def on_step_begin(self, *_: object, **parts: Any) -> None:
-        self._take_the_trainer_s_best()
+        self._before_a_batch()
         self._act(True)
 
     def on_step_end(self, *_: object, **parts: Any) -> None:
         self._act(False)
-        if best := self._best():
-            best.check_if_due()
 
     def on_evaluate(self, *_: object, **parts: Any) -> None:
         if self in _attached and self._best() and self._host.note_evaluation(parts["metrics"]):

@@ -15,7 +15,8 @@ from .._core.hook import Hook
 from .._core.optimizers.dispatch import Dispatcher, Listener, Phases, Scaling
 from .._core.optimizers.schedule_free import is_schedule_free
 from .._core.stored import FORMAT, owner_of
-from .._core.tensors import is_sharded, outside_autograd
+from .._core.tensors import is_sharded, outside_autograd, parameters_of
+from .edits import WATCHED_STEPS, EditWatch
 from .judge import Judge, Score
 from .record import Record, doubt
 from .scheduled import Validation
@@ -73,7 +74,7 @@ class BestWeights(Hook):
     """It only listens to the optimizer."""
 
     def __init__(self, optimizer: Optimizer, validation: Validation, checks_itself: bool = True) -> None:
-        """A trainer's callback calls `check_if_due` between steps, where the trainer can validate."""
+        """A trainer's callback calls `check_if_due` before a batch, where the trainer can validate."""
         super().__init__(validation.replicas.given, optimizer)
         assert isinstance(self.model, nn.Module)
         if any(map(is_sharded, self.model.parameters())):
@@ -88,7 +89,9 @@ class BestWeights(Hook):
         self._scored_by: object = None
         self._beside: list[Listener] = []  # at the latest step, since a trainer removes them before the end
         self._projecting: list[Listener] | None = None
-        self._is_due = self._is_loaded = self._is_settled = False
+        self._is_limited = True  # by a constraint or exact zeros, until a check tells
+        self._is_loaded = self._is_settled = False
+        self._watch = EditWatch()
         self.saved_at: str | None = None
         self._unconfirmed: Score | None = None  # the best score of the run, if its weights no longer get it
         self._doubt: str | None = None
@@ -107,7 +110,12 @@ class BestWeights(Hook):
         return self.record.step
 
     def begin_step(self, scaling: Scaling) -> Phases | None:
-        return Phases(end_step=self._end_step) if self.is_acting else None
+        if not self.is_acting:
+            return None
+        self._watch.before_step()
+        if self._checks_itself:
+            self.check_if_due()
+        return Phases(end_step=self._end_step)
 
     def _end_step(self, scaling: Scaling) -> None:
         step = self.step + 1  # unless a fused GradScaler has skipped it, which is not worth a wait
@@ -118,9 +126,21 @@ class BestWeights(Hook):
         if step % _EVERY == 0:
             with outside_autograd():
                 self._weights.move_average(min(_EVERY / (_WINDOW * step), 1.0))
-        self._is_due |= self.validation.is_due(step, self.validation.examples)
-        if self._checks_itself:
-            self.check_if_due()
+        steps_left = self.validation.next_due(step, self.validation.examples) - step
+        if 0 < steps_left <= WATCHED_STEPS and not self.record.is_edited:
+            self._watch.after_step(p for p in parameters_of(self.optimizer) if p.requires_grad)
+        if not steps_left:
+            self.record.is_due = True
+            self._notice_edits()
+            # An edit has yet to come. The check waits for it, although statistics then see the next batch.
+            if self._checks_itself and not self.record.is_edited:
+                self.check_if_due()
+
+    def _notice_edits(self) -> None:
+        record = self.record
+        record.is_edited = record.is_edited or self.validation.on_any_rank(self._watch.saw_edits())
+        if record.is_edited and record.score and record.score.factor > 1:
+            record.score, self._scored_by = Score(), None
 
     def _listeners(self) -> list[Listener]:
         return [each for optimizer in self._weights.optimizers for each in Dispatcher.listeners_of(optimizer)]
@@ -136,9 +156,10 @@ class BestWeights(Hook):
                 self._weights.drop("a constraint began")
             self._projecting = projecting
             self._may_keep = all(each.are_met for each in limits.values())
-            self._may_average = not any(each.projects or each.makes_zeros for each in limits.values())
+            self._is_limited = any(each.projects or each.makes_zeros for each in limits.values())
             is_free = self._head and not any(self._head.layer.weight in e.bounded for e in limits.values())
-            judge = Judge(self.validation, self._head, bool(is_free and not self.validation.obstacle))
+            may_temper = bool(is_free and not self.validation.obstacle)
+            judge = Judge(self.validation, self._head, may_temper, self.record.is_edited)
             if self._weights.kept is None:
                 self.record.score = self.record.step = None
             elif (kept := self.record.score) and self._scored_by != self.validation.identity:
@@ -148,6 +169,10 @@ class BestWeights(Hook):
                     self.record.score = again._replace(next_factor=kept.next_factor)
             self._scored_by = self.validation.identity
             yield judge
+
+    @property
+    def _may_average(self) -> bool:
+        return not (self._is_limited or self.record.is_edited)
 
     def _consider(self, judge: Judge, score: Score, is_average: bool = False) -> None:
         """The model has the weights that got this score."""
@@ -171,9 +196,9 @@ class BestWeights(Hook):
             pass
 
     def check_if_due(self) -> None:
-        if not self._is_due:
+        if not self.record.is_due:
             return
-        self._is_due, since = False, self.step - self.record.checked_at
+        self.record.is_due, since = False, self.step - self.record.checked_at
         with self._judging() as judge:
             # A large model's pass costs too much to score both.
             kinds = [True] if self.validation.is_large else [False, True]
@@ -190,7 +215,8 @@ class BestWeights(Hook):
                 score = judge.tempered(self.record.factor, self.record.score)
                 self.record.factor = score.next_factor
             else:
-                score = judge.as_it_is(self.step if self._checks_itself and not is_average else None)
+                is_shared = self._checks_itself and not (is_average or self.record.is_edited)
+                score = judge.as_it_is(self.step if is_shared else None)
             self._consider(judge, score, is_average)
 
     def settle(self, is_validated: bool = False) -> None:
@@ -228,7 +254,7 @@ class BestWeights(Hook):
     def may_be_behind(self, value: float) -> bool:
         """A checkpoint of this run with this value, if that has more than the weights."""
         judge, rival, own = Judge(self.validation), Score(value, value), self.record.score
-        if own is None or not self._may_average or judge.is_behind(self._unconfirmed or own, rival):
+        if own is None or self._is_limited or judge.is_behind(self._unconfirmed or own, rival):
             return False  # that checkpoint may be off target, or is of other data
         return not self._is_settled or judge.is_behind(own, rival)
 
@@ -286,5 +312,5 @@ class BestWeights(Hook):
         self.record, kept = Record.loaded(best)
         self._weights.resume(best["average"], kept)
         self._scored_by = self._projecting = None
-        self._is_due = self._is_loaded = self._is_settled = False
+        self._is_loaded = self._is_settled = False
         self.validation.resume(best["batch_size"])

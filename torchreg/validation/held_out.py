@@ -59,9 +59,9 @@ class HeldOut:
                 f"The loss is NaN or infinite on {self.name} batch {left_out[0]}, and on all others. Check "
                 "that data for NaN, and the loss in eval mode."
             )
-        self.is_whole = not self._summed([not sample.has_all])[0]
+        self.is_whole = not self.on_any_rank(not sample.has_all)
         self.left_out = left_out if self.is_whole or self._is_sampled else None  # or the first check tells
-        self.counts_tokens = bool(self._summed([any(TOKENS in values for values in scores)])[0])
+        self.counts_tokens = self.on_any_rank(any(TOKENS in values for values in scores))
         if self._is_sampled and self.is_large and self.examples > _FEW and not self.is_sharded:
             sample.batches = sample.some(self.examples // 4)  # all would cost a third of a short epoch
         tensors = [t for batch in sample.batches for t in tensors_in(batch.content) if not t.is_sparse]
@@ -152,6 +152,9 @@ class HeldOut:
 
     def _summed(self, numbers: list[float]) -> list[float]:
         return summed(numbers, self.ranks(), self.device)
+
+    def on_any_rank(self, is_so: bool) -> bool:
+        return bool(self._summed([is_so])[0])
 
     def remarks(self) -> list[str]:
         lines = [f"The {self.name} data has no end, so a check reads {_CUT:,} batches."] * self._is_endless

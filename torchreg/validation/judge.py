@@ -9,7 +9,7 @@ from .temperature import Head, better_factor, scaled
 
 # A factor this close to the best one, in its logarithm, is not worth another pass: in a run, and at its end.
 _NEAR, _SETTLED = 0.25, 0.05
-_MOST_PASSES = 6
+_MOST_PASSES, _HIGHEST = 6, 4.0
 ROUNDING = 1e-5  # relative; two sums of the same losses differ by no more
 
 
@@ -26,6 +26,7 @@ class Judge(NamedTuple):
     validation: Validation
     head: Head | None = None
     may_temper: bool = False  # if not, no new factor is sought
+    only_shrinks: bool = False  # as under a bound of the user's own, which a larger layer could pass
 
     def value(self, score: Score) -> float | None:
         return score.loss if self.validation.measure is None else score.score
@@ -86,11 +87,12 @@ class Judge(NamedTuple):
 
     def _fitted(self, factor: float, bar: float, near: float) -> Score:
         assert self.head is not None
-        tried = []
+        highest = 1.0 if self.only_shrinks else _HIGHEST
+        tried, factor = [], min(factor, highest)
         for _ in range(_MOST_PASSES):
             with self._scaled(factor):
                 scores = self.validation.check(self.head.with_slopes)
-            better, expected = better_factor(factor, scores)
+            better, expected = better_factor(factor, scores, highest)
             tried.append(Score(scores["loss"], None, factor, better))
             is_near = abs(math.log(better / factor)) < (near if scores["loss"] < bar else _SETTLED)
             if is_near or not expected < bar:

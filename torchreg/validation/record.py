@@ -20,6 +20,8 @@ class Record:
     checked_at: int = 0
     factor: float = 1.0  # where the next search for the factor starts
     awaits_trainer: bool = False  # a run that resumes from here skips the validation that comes next
+    is_due: bool = False  # a check, before the next step
+    is_edited: bool = False  # whether the user's own code limits weights between steps
 
     def report(self, validation: Validation, is_loaded: bool) -> list[str]:
         if self.score is None:
@@ -37,7 +39,8 @@ class Record:
         then = "The model has them now." if is_loaded else "Call load_best() to put them into the model."
         kept = f"keep_best chose by {by}, and kept the {kind} step {self.step:,}: {', and '.join(figures)}."
         factor = f"Their last layer is times {self.score.factor:.3g}, the best factor on the logits."
-        return [f"{kept} {then}", *[factor] * (self.score.factor != 1)]
+        edits = "Other code writes to the weights between steps, so they get no average and no factor over 1."
+        return [f"{kept} {then}", *[factor] * (self.score.factor != 1), *[edits] * self.is_edited]
 
     def state_dict(self, snapshot: Snapshot | None) -> State:
         """The optional keys are left out where they have their defaults."""
@@ -63,13 +66,14 @@ def doubt(judge: Judge, step: int | None, then: Score | None, now: Score | None)
     before, after = (score and judge.value(score) for score in (then, now))
     return (
         f"The weights of step {step:,} scored {before:.4g} then, and score {after:.4g} now. So validation "
-        "reads something else that has changed, such as a running average. For keep_best to keep that, make "
-        "it a buffer of the model."
+        "reads something else that has changed, such as a running average. For keep_best to keep that, put "
+        "it in the model's state_dict."
     )
 
 
 def _optional(last: tuple[int, float] | None) -> State:
-    return {"checked_at": last[0] if last else 0, "factor": 1.0, "awaits_trainer": False}
+    flags = dict.fromkeys(("awaits_trainer", "is_due", "is_edited"), False)
+    return {"checked_at": last[0] if last else 0, "factor": 1.0} | flags
 
 
 def _changed(values: State, defaults: State) -> State:

@@ -102,7 +102,7 @@ class Validation(HeldOut):
     def head(self) -> Head | None:
         """A classifier's last layer, if every rank finds it."""
         head = None if self.is_sharded else find_head(self.evaluator, self.sample, self.rows)
-        return None if self._summed([head is None])[0] else head
+        return None if self.on_any_rank(head is None) else head
 
     def watch_training(self) -> None:
         """Learns the size and the inputs of training's next batch."""
@@ -151,14 +151,14 @@ class Validation(HeldOut):
             return self.check_at(step)["loss"]
         return self.mean(self.scored(self.sample.some(looked_at, self.batch_size)))["loss"]
 
-    def is_due(self, step: int, examples: int) -> bool:
-        """Whether a pass over so many examples comes after this step."""
+    def next_due(self, step: int, examples: int) -> int:
+        """The step, this or a later one, after which the next pass over so many examples comes."""
         if step > self._due.get(examples, -1):
             cost, due = self._over_ranks(examples / (self.batch_size or self.sample.largest)), 0
             while due < step:
                 due += self._spacing(due, cost)
             self._due[examples] = due
-        return step == self._due[examples]
+        return self._due[examples]
 
     def _spacing(self, step: int, cost: float) -> int:
         """Passes get rarer as the run goes on. `cost` is in training's batches."""

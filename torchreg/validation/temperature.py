@@ -19,7 +19,7 @@ from .._core.tensors import upcast
 from .sample import Rows, Sample
 
 _SLOPE, _CURVATURE = "#loss slope", "#loss curvature"
-_LOWEST, _HIGHEST, _STRIDE = 1 / 64, 4.0, 3.0  # of the factor, and of its change from one pass to the next
+_LOWEST, _STRIDE = 1 / 64, 3.0  # of the factor, and of its change from one pass to the next
 _MOST_LOGITS = 1 << 25  # in a batch, since their graph holds a few copies
 _PROBED_ROWS, _MISMATCH = 4, 0.05
 
@@ -53,14 +53,14 @@ def scaled(layer: nn.Module, factor: float) -> Iterator[None]:
         yield
 
 
-def better_factor(factor: float, scores: Mapping[str, float]) -> tuple[float, float]:
+def better_factor(factor: float, scores: Mapping[str, float], highest: float) -> tuple[float, float]:
     """With the loss expected there. Errors cost in proportion to the factor, and doubt to its inverse."""
     doubt = scores[_CURVATURE] / 2
     errors = scores[_SLOPE] + doubt
     if not (doubt >= 0 and math.isfinite(errors)) or errors == doubt:
         return factor, scores["loss"]
     change = min(max(math.sqrt(doubt / errors), 1 / _STRIDE), _STRIDE) if errors > 0 else _STRIDE
-    change = min(max(factor * change, _LOWEST), _HIGHEST) / factor
+    change = min(max(factor * change, _LOWEST), highest) / factor
     return factor * change, scores["loss"] + errors * (change - 1) + doubt * (1 / change - 1)
 
 

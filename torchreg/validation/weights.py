@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -88,6 +89,15 @@ class TrainedWeights:
     def tensors(self) -> dict[str, Tensor]:
         return {name: holder[key] for name, (holder, key) in self._places().items()}
 
+    def _masks(self) -> set[str]:
+        """Those of torch.nn.utils.prune."""
+        return {
+            f"{path}.{hook._tensor_name}_mask".lstrip(".")
+            for path, module in self._modules()
+            for hook in module._forward_pre_hooks.values()
+            if isinstance(hook, BasePruningMethod)
+        }
+
     def follow(self) -> None:
         """Adds what is about to train, or has changed."""
         places = self._places()
@@ -102,13 +112,15 @@ class TrainedWeights:
         changing = {p for p in parameters_of(*self.optimizers) if p.requires_grad}
         changing.update(self._head.parameters() if self._head else ())
         others = {name: tensor for name, tensor in tensors.items() if name not in self.average}
-        samples = on_the_host(map(_sample, others.values()))
+        samples, masks = on_the_host(map(_sample, others.values())), self._masks()
         for (name, tensor), sample in zip(others.items(), samples, strict=True):
             has_moved = not self._samples.setdefault(name, sample).equal(sample)
             if has_moved:
                 self.drop(f"{name!r} changed with no optimizer's step")
             is_statistic = not isinstance(tensor, nn.Parameter) and tensor.numel() <= _SMALL_BUFFER
-            if has_moved or is_statistic or tensor in changing:
+            if name in masks:  # an average of masks is no mask
+                self._samples[name] = sample
+            elif has_moved or is_statistic or tensor in changing:
                 self.average[name] = _own(tensor)
                 if self.kept is not None:
                     self.kept.weights[name] = tensor.detach().to("cpu", copy=True)
