@@ -106,6 +106,28 @@ def test_what_validation_writes_to_the_log_folder_stays_as_without_the_callbacks
     assert files[0] == files[1] and len(files[0]) == 8
 
 
+def test_an_end_hook_that_the_monitor_does_not_need_runs_only_in_the_trainer_s_turn(tmp_path):
+    class Writes(Classifier):
+        def on_validation_epoch_end(self):
+            with (tmp_path / "epochs.txt").open("a") as file:
+                print(self.current_epoch, file=file)
+
+    saver = ModelCheckpoint(tmp_path, monitor="val_f1", mode="max")
+    fitted(module := Writes(), KeepBest(), Curves(None), saver, epochs=6, num_sanity_val_steps=0)
+    assert (tmp_path / "epochs.txt").read_text().split() == list("012345")
+    assert saver.best_model_score == f1(module)
+
+
+def test_an_end_hook_that_logs_the_monitor_again_has_the_last_word(tmp_path):
+    class Twice(Classifier):
+        def on_validation_epoch_end(self):
+            self.log("val_f1", 10 + accuracy(self))
+
+    saver = ModelCheckpoint(tmp_path, monitor="val_f1", mode="max")
+    fitted(module := Twice(), KeepBest(), saver, epochs=6)
+    assert saver.best_model_score == pytest.approx(10 + accuracy(module))
+
+
 class Logs(Classifier):
     def __init__(self, **values):
         super().__init__()
@@ -320,6 +342,8 @@ def test_a_hook_that_needs_the_trainer_s_own_turn_leaves_the_choice_to_its_resul
             super().validation_step(batch, index)
             self.log("worst", F.cross_entropy(self(batch[0]), batch[1]), reduce_fx="max")
 
+        def on_validation_start(self): ...  # so that the end hook has to run
+
         def on_validation_epoch_end(self):
             if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
                 self.log("train_loss", torch.stack(self.losses).mean())  # there are none just after this
@@ -520,7 +544,17 @@ def on_a_rank(folder, rank):
         )
         fitter.fit(module := Classifier(), datamodule=Data(), ckpt_path=path)
     found["resumed"] = module.state_dict(), savers[0].best_model_path, savers[0].best_model_score
-    return found
+    saver = ModelCheckpoint(folder / "shadowed", monitor="val_loss")
+    fitted(module := Shadowed(), KeepBest(), saver, epochs=40, strategy="ddp", devices=2)
+    found["shadowed"] = module.shadow.weights, saver.best_model_path
+
+    class OutOfTurn(Classifier):
+        def on_validation_epoch_end(self):
+            self.log("score", 1 / len(self.trainer.callbacks), sync_dist=True)
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        fitted(OutOfTurn(), KeepBest(), ModelCheckpoint(folder, monitor="score"), strategy="ddp", devices=2)
+    return found | {"notes": caught.value.__notes__}
 
 
 @pytest.fixture(scope="module")
@@ -538,3 +572,16 @@ def test_under_ddp(name, ranks):
     (module := Classifier()).load_state_dict(weights)
     assert Path(path).name == ("keep_best-2.ckpt" if name == "resumed" else "keep_best.ckpt")
     assert score == pytest.approx(whole(module) if name == "loss" else f1(module))
+
+
+@pytest.mark.slow
+def test_under_ddp_all_ranks_take_the_checkpoint_that_has_more_state(ranks):
+    (weights, path), other = (each["shadowed"] for each in ranks)
+    stored = torch.load(path, weights_only=False)["shadow"].weights
+    assert_close([weights, weights], [other[0], stored], atol=0, rtol=0)
+    assert Path(path).name.startswith("epoch=")
+
+
+@pytest.mark.slow
+def test_under_ddp_a_hook_that_fails_out_of_turn_says_who_ran_it(ranks):
+    assert all("keep_best ran this validation between" in each["notes"][0] for each in ranks)

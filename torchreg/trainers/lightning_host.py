@@ -25,6 +25,9 @@ from .host import Host, Monitor, TrainerLoss
 from .lightning_logger import ScratchLogger
 from .lightning_loss import Logged, Place
 
+_START_HOOKS = ("on_validation_model_eval", "on_validation_start", "on_validation_epoch_start")
+_END_HOOKS = ("on_validation_epoch_end", "on_validation_end")
+
 
 class _Loaders(NamedTuple):
     """Loaders that a trainer reads in turn or together, each up to its limit."""
@@ -79,6 +82,7 @@ class LightningHost(Host):
         self._module, self.hints, self._place = module, features.hints(trainer), Place()
         self._loop = trainer.fit_loop.epoch_loop.val_loop
         self._uses_training_step = False
+        self._needs_end_hooks = True  # to read the monitor; they may also plot, upload or write files
         self._loaders: _Loaders | None = None
         self._logged: dict[Place, Logged] = {}
         self.saver = next(filter(features.monitor_of, features.find(trainer, "ModelCheckpoint")), None)
@@ -101,6 +105,8 @@ class LightningHost(Host):
             self._loaders = None
             self.read_again()
         self.note_results(_results_of(self._loop))
+        if self.monitor and self.monitor.name in _results_of(self._loop, "on_validation_epoch_end"):
+            self._needs_end_hooks = True
 
     def _validation_loaders(self) -> _Loaders:
         if self._loaders is not None:
@@ -181,6 +187,9 @@ class LightningHost(Host):
         logged_stoppers = (each for each in stoppers if logged.key_of(each.name, self._place))
         if monitor := self.monitor or next(logged_stoppers, None):
             self.monitor = Monitor(logged.key_of(monitor.name, self._place) or monitor.name, monitor.sign)
+            # An end hook may have to undo what a start hook did.
+            has_start_hooks = any(map(self.defines, _START_HOOKS))
+            self._needs_end_hooks = has_start_hooks or self.monitor.name not in logged.values
 
     def _place_of(self, names: list[str]) -> Place:
         """The loader on which the first of these is logged, or else the first loader."""
@@ -225,6 +234,8 @@ class LightningHost(Host):
         combined, limits = self._validation_loaders()
         with left_as_it_was(combined.flattened), self._own_loop() as loop, redirect_stdout(io.StringIO()):
             losses.reset_metrics(self._module)
+            if not self._needs_end_hooks:  # the caller puts the module's attributes back
+                vars(self._module).update(dict.fromkeys(_END_HOOKS, lambda: None))
             loop._combined_loader = _Together(combined, limits).own()
             loop._max_batches, loop._last_val_dl_reload_epoch = limits, self._trainer.current_epoch
             earlier = dict(self._trainer.callback_metrics)
@@ -232,9 +243,10 @@ class LightningHost(Host):
             return {k: v for k, v in self._trainer.callback_metrics.items() if v is not earlier.get(k)}
 
 
-def _results_of(loop: Any) -> dict[str, object]:
-    """Those of the trainer's metrics that this loop has logged."""
-    metas = [(result.meta, result.meta.dataloader_idx) for result in loop._results.values()]
+def _results_of(loop: Any, hook: str | None = None) -> dict[str, object]:
+    """Those of the trainer's metrics that this loop has logged, or only this hook of it."""
+    logged = (result.meta for result in loop._results.values())
+    metas = [(meta, meta.dataloader_idx) for meta in logged if hook in (None, meta.fx)]
     keys = {Place(i or 0, meta.add_dataloader_idx and i is not None).key(meta.name) for meta, i in metas}
     return {key: value for key, value in loop.trainer.callback_metrics.items() if key in keys}
 
