@@ -311,6 +311,7 @@ def test_a_metric_that_training_feeds_too_does_not_choose(tmp_path):
     saver = ModelCheckpoint(tmp_path, monitor="val_f1", mode="max", save_top_k=-1)
     fitted(module := Shared(), callback := KeepBest(), saver)
     assert f"val_f1 {f1(module):.4g}," in callback.handles[0].report()
+    assert "a metric that training updates too" in callback.handles[0].report()
     assert f1(module) >= max(f1(Shared.load_from_checkpoint(path)) for path in saver.best_k_models)
 
 
@@ -467,6 +468,18 @@ def test_a_fault_in_validation_step_is_not_hidden():
 
     with pytest.raises(torch.OutOfMemoryError):
         fitted(Logs(val_loss=too_large), Regularize(), num_sanity_val_steps=0)
+
+
+def test_a_step_that_needs_training_to_have_begun_says_what_to_do():
+    class Annealed(Classifier):
+        def on_train_epoch_start(self):
+            self.weight = self.current_epoch / 10
+
+        def validation_step(self, batch, index):
+            self.log("val_loss", self.weight * F.cross_entropy(self(batch[0]), batch[1]))
+
+    with pytest.raises(AttributeError, match="Set what it needs in __init__"):
+        fitted(Annealed(), KeepBest(), num_sanity_val_steps=0)
 
 
 def test_a_step_that_needs_its_hooks_and_a_scheduler_that_a_hook_steps(tmp_path):

@@ -107,6 +107,7 @@ class TrainerValidation(Validation):
         self._host, self.loss_name = host, loss.name
         self._agrees: bool | None = None  # whether a check gives the trainer's loss
         self._reads_alike = False  # whether torchreg's reading of the measure has given the trainer's
+        self._difference: str | None = None
         if host.monitor is not None and host.monitor.name != loss.name:
             self._choose_by(host.monitor)
 
@@ -151,15 +152,25 @@ class TrainerValidation(Validation):
             return None
         if self._reads_alike:
             return Score(score=value)
-        # The trainer's may have noise in it, a metric's share of training, or weights that a callback lent.
         with self.replicas.with_equal_buffers():
             own = self.measure.read()
         if own is not None and self._host.step and not self.measure.is_loss:
             self._reads_alike = math.isclose(own, value, rel_tol=ROUNDING)
+            self._difference = None if self._reads_alike else _difference(self.measure.name, value, own)
         return Score(score=value if own is None else own)
+
+    def remarks(self) -> list[str]:
+        return super().remarks() + ([self._difference] if self._difference else [])
 
     def point(self) -> Scores:
         loss = None if self.counts_tokens or self.rows.are_summed else self._trainer_s_loss()
         others = {name: value for name, value in self._host.results.items() if name != self.loss_name}
         own = super().point() if loss is None else {"loss": loss}
         return own | {tag: value for name, value in others.items() if (tag := self._host.tag(name))}
+
+
+def _difference(name: str, logged: float, own: float) -> str:
+    return (
+        f"The trainer logged {name} {logged:.4g} where its validation alone gives {own:.4g}, which "
+        "chose. Look for noise, a metric that training updates too, or a callback that swaps the weights."
+    )

@@ -27,6 +27,10 @@ from .lightning_loss import Logged, Place
 
 _START_HOOKS = ("on_validation_model_eval", "on_validation_start", "on_validation_epoch_start")
 _END_HOOKS = ("on_validation_epoch_end", "on_validation_end")
+_TOO_EARLY = (
+    "torchreg runs validation_step before the module's on_train_start, as the sanity check does. Set what it "
+    "needs in __init__, setup or on_fit_start."
+)
 
 
 class _Loaders(NamedTuple):
@@ -205,7 +209,11 @@ class LightningHost(Host):
                 raise ValueError("The validation data is empty. Pass a loader with at least one batch.")
             run = partial(losses.validation_values, place)
             with Evaluator(self.model, run, "").without_trace(), torch.enable_grad():
-                self._logged[place] = _for_a_few_rows(partial(run, self._module), batch)
+                try:
+                    self._logged[place] = _for_a_few_rows(partial(run, self._module), batch)
+                except (AttributeError, LookupError, TypeError) as error:
+                    error.add_note(_TOO_EARLY)
+                    raise
         return self._logged[place]
 
     @contextmanager
