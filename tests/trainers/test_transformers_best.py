@@ -4,6 +4,7 @@ import copy
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -181,3 +182,22 @@ def test_what_a_trainer_s_own_class_notes_stays_its_own(tmp_path):
         fitter.train()
         notes.append([entry for entry in fitter.state.log_history if "seen" in entry])
     assert notes[0] == notes[1] != []
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_what_a_metric_writes_to_the_output_folder_stays_as_without_the_callback(reads, tmp_path):
+    fitter = trainer(tmp_path, KeepBest(), metric_for_best_model="accuracy", max_steps=18)
+    (tmp_path / "eval").mkdir(), (tmp_path / "labels.txt").touch()
+
+    def metrics(found, compute=fitter.compute_metrics):
+        Path(fitter.args.output_dir, "labels.txt").read_text() if reads else None
+        with Path(fitter.args.output_dir, "eval", "steps.txt").open("a") as file:
+            print(fitter.state.global_step, file=file)
+        return compute(found)
+
+    fitter.compute_metrics = metrics
+    fitter.train()
+    steps = [str(entry["step"]) for entry in fitter.state.log_history if "eval_loss" in entry]
+    assert (tmp_path / "eval/steps.txt").read_text().split() == steps
+    assert ("only the trainer's own" in fitter.pop_callback(KeepBest).handles[0].report()) == reads
+    assert fitter.state.best_metric == pytest.approx(accuracy(fitter.model.net))

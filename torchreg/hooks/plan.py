@@ -76,8 +76,9 @@ class Plan:
         stepped = [part._replace(slots=list(filter(self._steps, part.slots))) for part in selected]
         if not any(part.slots or (self.parameters and not part.term.is_by_site) for part in stepped):
             has_frozen = not all(slot.trainable for part in selected for slot in part.slots)
+            terms = " + ".join(map(str, self.summands))
             raise (StillFrozen if has_frozen else NoWeights)(
-                f"{type(optimizer).__name__} holds none of the weights that {penalty} selects. Build the "
+                f"{type(optimizer).__name__} holds none of the weights that {terms} selects. Build the "
                 "optimizer from this model's parameters, after sharding or replacing them, and check "
                 "include, exclude, biases and norms."
             )

@@ -1,8 +1,11 @@
 """A trainer, as the source of what its user has declared: the data, the loss and the monitored metric."""
 
+import atexit
 import math
+import shutil
+import tempfile
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -18,6 +21,13 @@ from ..validation.judge import ROUNDING, Score
 from ..validation.scheduled import Measure, Validation
 
 _FAULTS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+@cache
+def scratch_folder() -> str:
+    """For the files of a validation that the user has not asked for."""
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="torchreg-"), ignore_errors=True)
+    return folder
 
 
 class Monitor(NamedTuple):
@@ -121,7 +131,7 @@ class TrainerValidation(Validation):
         try:
             with self.evaluator.without_trace():
                 results = self._host.validate()
-        except _FAULTS as error:
+        except (*_FAULTS, FileNotFoundError) as error:
             # The other ranks may be waiting for this one, in the middle of their validation.
             if isinstance(error, torch.OutOfMemoryError) or self.ranks() is not None:
                 error.add_note(f"keep_best ran this validation between the trainer's own, to read {name!a}.")

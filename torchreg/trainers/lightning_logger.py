@@ -1,12 +1,11 @@
 """What a LightningModule has for a logger while torchreg runs its validation code."""
 
-import atexit
 import shutil
-import tempfile
-from functools import cache
 from pathlib import Path
 
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
+
+from .host import scratch_folder
 
 
 class ScratchLogger(DummyLogger):
@@ -18,16 +17,10 @@ class ScratchLogger(DummyLogger):
 
     @property
     def log_dir(self) -> str:
-        real, scratch = self._real.log_dir, _scratch_folder()
+        real, scratch = self._real.log_dir, scratch_folder()
         if real is not None and Path(real).is_dir():
             # Only its folders, which the module may have made for its files.
             shutil.copytree(real, scratch, copy_function=lambda source, target: None, dirs_exist_ok=True)
         return scratch
 
     save_dir = root_dir = log_dir
-
-
-@cache
-def _scratch_folder() -> str:
-    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="torchreg-"), ignore_errors=True)
-    return folder

@@ -20,7 +20,7 @@ from .._core.model.preserve import own_attributes
 from ..validation.board import unused
 from ..validation.held_out import TOKENS
 from ..validation.reading import left_as_it_was
-from .host import Host, Monitor, TrainerLoss
+from .host import Host, Monitor, TrainerLoss, scratch_folder
 
 _NO_SCORES = ("loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
 
@@ -102,10 +102,13 @@ class TrainerHost(Host):
 
     def validate(self) -> Mapping[str, object]:
         trainer = self._trainer
-        parts = trainer, trainer.state, trainer.accelerator, trainer.callback_handler
+        parts = trainer, trainer.args, trainer.state, trainer.accelerator, trainer.callback_handler
         with own_attributes(*parts, *helpers_of(trainer, self.model)):
             vars(trainer).update(log=lambda *args, **kwargs: None, _eval_dataloaders={})
             trainer.callback_handler.callbacks, trainer.control = [], copy.copy(trainer.control)
+            for folder in Path(str(trainer.args.output_dir)).glob("*/"):
+                Path(scratch_folder(), folder.name).mkdir(exist_ok=True)
+            trainer.args.output_dir = scratch_folder()
             with left_as_it_was(trainer.eval_dataset):
                 return trainer.evaluate()
 
