@@ -175,7 +175,7 @@ class Evaluator:
         if all(gradient is None for gradient in gradients) and value.isfinite():
             raise ValueError(
                 f"{self._name} has no gradient by the weights. Compute a differentiable loss, not an "
-                "accuracy, from the model that it is given, without torch.no_grad() or detach()."
+                "accuracy, from the trained weights, not their average, without torch.no_grad() or detach()."
             )
         return value.detach(), gradients
 

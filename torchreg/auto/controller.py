@@ -253,6 +253,12 @@ class Auto(Controller):
         self._progress.checks, self._progress.history = [], []
         self._tell()
 
+    def _with_early(self, term: str | None) -> Self:
+        """One that has not started, and under which this term does not wait."""
+        fresh = copy.copy(self)
+        fresh._early = term
+        return fresh
+
     def __getstate__(self) -> State:
         """A copy is an `Auto` that has not started."""
         return {name: value for name, value in vars(self).items() if name in ("validation", "loss", "every")}

@@ -1,6 +1,5 @@
 """`regularize`: the line with no choices."""
 
-import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -85,8 +84,7 @@ class Chosen(Handle):
     def _attached(self, choice: Choice) -> tuple[Regularizer, Choice]:
         """With the choice as it is stored, which shares L2SP's copy of the weights."""
         penalty = choice.penalty()
-        auto = copy.copy(self._auto)
-        auto._early = "SpectralNorm" if "SpectralNorm" in choice.terms else None
+        auto = self._auto._with_early("SpectralNorm" if "SpectralNorm" in choice.terms else None)
         hook = Regularizer(penalty, self._model, self._optimizer, choice.mode, auto)
         hook.mode.spares_untrained = True
         hook.mode.period = EVERY if takes_decoupled_decay(hook.optimizer) else 1
