@@ -28,7 +28,6 @@ from tests.validation.test_best import EDITS, assert_obeys
 from tests.validation.test_curves import drawn
 from torchreg import L1
 from torchreg.lightning import Curves, KeepBest, Regularize
-from torchreg.schedules import TargetSparsity
 
 
 def fitted(module, *callbacks, epochs=20, data=None, **options):
@@ -280,16 +279,31 @@ def test_state_that_only_a_checkpoint_has_is_not_left_behind(monitor, fails, tmp
     assert f" {logged:.4g}, against" in report and path in report and "then, and" not in report
 
 
-@pytest.mark.parametrize("beside", [None, "zeros"])
-def test_the_trainer_s_checkpoint_stands_in_only_where_it_is_better_and_on_target(beside, tmp_path):
+@pytest.mark.parametrize("makes_zeros", [False, True])
+def test_the_trainer_s_checkpoint_does_not_stand_in_where_it_is_worse_or_may_be_dense(makes_zeros, tmp_path):
     class Loading(Classifier):
         def on_load_checkpoint(self, checkpoint): ...
 
-    sparse = Regularize(L1(1e-3), mode="proximal", schedule=TargetSparsity(0.5, hold=True, steps=45))
-    module, others = (Shadowed(), [sparse]) if beside else (Loading(), [])
-    with pytest.warns(UserWarning, match="scored .* then") if beside else contextlib.nullcontext():
-        fitted(module, *others, KeepBest(), saver := ModelCheckpoint(tmp_path, monitor="val_loss"), epochs=25)
+    others = [Regularize(L1(1e-3), mode="proximal"), failing(OSError, 70)] if makes_zeros else []
+    saver = ModelCheckpoint(tmp_path, monitor="val_loss")
+    with contextlib.suppress(OSError):
+        fitted(Loading(), KeepBest(), saver, *others, epochs=25)
     assert Path(saver.best_model_path).name == "keep_best.ckpt"
+
+
+def test_batches_with_their_steps_first_weigh_as_in_lightning():
+    class Transposed(Classifier):
+        def forward(self, x):
+            return self.net(x.T)
+
+    def collate(rows):
+        x, y = torch.utils.data.default_collate(rows)
+        return x.T, y
+
+    data = [loader(rows, 64, collate_fn=collate) for rows in (TRAIN, VAL)]
+    fitter = fitted(module := Transposed(), callback := KeepBest(), data=data)
+    logged = fitter.validate(module, data[1], verbose=False)[0]["val_loss"]
+    assert kept(callback.handles[0])["loss"] == pytest.approx(logged)
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)

@@ -249,10 +249,10 @@ def test_a_factor_over_1_goes_once_the_loop_limits_the_weights():
     assert "factor" not in kept(best) and kept(best)["loss"] == pytest.approx(whole(model))
 
 
-@pytest.mark.parametrize("stop", [4, 5, 8, 27])
+@pytest.mark.parametrize("stop", [4, 5, 8, 12, 27])
 def test_a_loop_with_a_mask_resumes_bit_for_bit(stop):
     ends = []
-    for stops in ([45], [stop, 45]):
+    for stops in ([stop + 3], [stop, stop + 3]):
         optimizer, state = torch.optim.Adam((model := network()).parameters(), 0.02), None
         for start, end in pairwise([0, *stops]):
             with torchreg.keep_best(model, optimizer, [VAL], loss) as best:
@@ -261,7 +261,7 @@ def test_a_loop_with_a_mask_resumes_bit_for_bit(stop):
                 fit_and_edit(model, optimizer, EDITS["mask"], range(start, end))
                 state = saved_and_loaded(best.state_dict())
         best.load_best()
-        ends.append(model.state_dict())
+        ends.append([model.state_dict(), state["best"]["average"], state["best"]["last"]])
     assert_close(*ends, atol=0, rtol=0)
 
 
