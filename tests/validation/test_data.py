@@ -228,6 +228,7 @@ class Examples:
         (lambda x, y: (x.T, y), lambda batch: (batch[0].T, batch[1])),
         (lambda x, y: {"y": y, "x": {"steps": x.T}}, lambda batch: (batch["x"]["steps"].T, batch["y"])),
         (lambda x, y: (x, y, torch.eye(12)), lambda batch: batch[:2]),
+        (lambda x, y: {"query": (x, y), "support": (x[:5], y[:5])}, lambda batch: batch["query"]),
         (lambda x, y: (list(x), y), lambda batch: (torch.stack(batch[0]), batch[1])),
         (lambda x, y: (x.tolist(), y.tolist()), lambda batch: tuple(map(torch.tensor, batch))),
         (lambda x, y: ([x, x], y, torch.ones(4)), lambda batch: (batch[0][0], batch[1])),

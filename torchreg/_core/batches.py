@@ -59,14 +59,15 @@ def _length(part: Any) -> int | None:
 
 
 def _lengths(part: object) -> list[int]:
-    """A list may have an item for each example, or be several inputs that each have all of them."""
+    """A list of like items may have one for each example, or be inputs that each have all of them."""
     if (own := _length(part)) is not None:
         return [own]
     if not (isinstance(part, Mapping | list | tuple) and part):
         return []
     first, *others = [each for each in map(_lengths, _members(part)) if each] or [[]]
     shared = [length for length in first if all(length in other for other in others)]
-    return shared if isinstance(part, Mapping) else [*shared, len(part)]
+    forms = {(type(member), _axes(member), getattr(member, "dtype", None)) for member in _members(part)}
+    return [*shared, len(part)] if len(forms) == 1 and not isinstance(part, Mapping) else shared
 
 
 def has_rows(batch: object) -> bool:
