@@ -15,7 +15,7 @@ from .batches import copied, lent, tensors_in
 from .kernels.device import read_together
 from .model.helpers import helpers_of
 from .model.preserve import own_attributes, preserve_parameters, preserve_state, preserve_state_when_called
-from .model.running import own_randomness
+from .model.running import own_randomness, refuse_lazy
 from .model.wrappers import Model, as_it_runs, as_model, in_fabric_precision, reshard
 from .tensors import is_sharded
 
@@ -50,8 +50,7 @@ class Evaluator:
     def __init__(self, model: Model, loss: Loss, user: str) -> None:
         check_loss(loss)
         self.model = as_it_runs(model) if isinstance(model, nn.Module) else as_model(model)
-        if any(map(nn.parameter.is_lazy, self.parameters())):
-            raise ValueError(f"{user} found a lazy layer with no weights yet. Run one forward pass first.")
+        refuse_lazy(self.parameters(), user)
         self._given, self.loss, self._name = model, loss, f"{user}'s loss(model, batch)"
         self.called: list[nn.Module] | None = None  # in the first run, and in that order
         self._is_reentrant: bool | None = None

@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.prune import BasePruningMethod
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from .._core.kernels.device import on_the_host
+from .._core.model.slots import pruning_hooks
 from .._core.model.wrappers import plain_name
 from .._core.tensors import eagerly, outside_autograd, parameters_of, upcast
 
@@ -90,13 +90,8 @@ class TrainedWeights:
         return {name: holder[key] for name, (holder, key) in self._places().items()}
 
     def _masks(self) -> set[str]:
-        """Those of torch.nn.utils.prune."""
-        return {
-            f"{path}.{hook._tensor_name}_mask".lstrip(".")
-            for path, module in self._modules()
-            for hook in module._forward_pre_hooks.values()
-            if isinstance(hook, BasePruningMethod)
-        }
+        pruned = ((path, name) for path, module in self._modules() for name in pruning_hooks(module))
+        return {f"{path}.{name}_mask".lstrip(".") for path, name in pruned}
 
     def follow(self) -> None:
         """Adds what is about to train, or has changed."""

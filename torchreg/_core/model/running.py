@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -23,9 +23,13 @@ def runnable(model: object, purpose: str) -> nn.Module:
             f"{purpose} runs the model, which would disturb its sharding. "
             "Use an unsharded copy, DDP, or SpectralNorm without input_shape."
         )
-    if any(map(nn.parameter.is_lazy, module.parameters())):
-        raise ValueError(f"{purpose} found a lazy layer with no weights yet. Run one forward pass first.")
+    refuse_lazy(module.parameters(), purpose)
     return module
+
+
+def refuse_lazy(parameters: Iterable[Tensor], purpose: str) -> None:
+    if any(map(nn.parameter.is_lazy, parameters)):
+        raise ValueError(f"{purpose} found a lazy layer with no weights yet. Run one forward pass first.")
 
 
 def provable(module: nn.Module) -> nn.Module:

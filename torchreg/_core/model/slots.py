@@ -1,7 +1,7 @@
 """The places in a model that hold a weight."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -122,11 +122,16 @@ def _own_slots(prefix: str, owners: tuple[nn.Module, ...]) -> list[Slot]:
     return slots + [Slot(prefix + name, owners, name, {name: p}) for name, p in plain.items()]
 
 
+def pruning_hooks(module: nn.Module) -> dict[str, Any]:
+    """Those of torch.nn.utils.prune, by the attribute that they mask."""
+    hooks: Iterable[Any] = module._forward_pre_hooks.values()
+    return {hook._tensor_name: hook for hook in hooks if hasattr(hook, "apply_mask")}
+
+
 def _recomputing_hooks(module: nn.Module) -> dict[str, Any]:
     """The hooks of pruning and of the old weight_norm and spectral_norm, by the attribute that they set."""
     hooks: list[Any] = list(module._forward_pre_hooks.values())
-    pruning = {hook._tensor_name: hook for hook in hooks if hasattr(hook, "apply_mask")}
-    return pruning | {hook.name: hook for hook in hooks if hasattr(hook, "compute_weight")}
+    return pruning_hooks(module) | {hook.name: hook for hook in hooks if hasattr(hook, "compute_weight")}
 
 
 def _compute(module: nn.Module, attribute: str) -> Tensor:
