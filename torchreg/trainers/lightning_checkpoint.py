@@ -14,21 +14,29 @@ from .lightning_host import LightningHost
 
 
 def end_on_the_best(trainer: Trainer, host: LightningHost, best: BestWeights, ranks_are_alive: bool) -> None:
-    """Only a checkpoint has what the module's `on_save_checkpoint` adds, such as an average of its own."""
-    saver, may_talk = host.saver, ranks_are_alive or trainer.world_size == 1
-    if saver is not None and saver.best_model_score is not None and host.defines("on_load_checkpoint"):
-        value = float(saver.best_model_score)
-        is_safer = best.may_be_behind(value)
-        if trainer.strategy.broadcast(is_safer) if may_talk else is_safer:
-            path = best.saved_at = saver.best_model_path
-            checkpoint = trainer.strategy.load_checkpoint(path, weights_only=path == host.earlier_best)
-            trainer.lightning_module.on_load_checkpoint(checkpoint)
-            trainer.strategy.load_model_state_dict(checkpoint, trainer.lightning_module.strict_loading)
-            best.take(value, checkpoint["global_step"])
-            best.load()
-            return
-    if best.load():
+    may_talk = ranks_are_alive or trainer.world_size == 1
+    if _is_its_own_safer(trainer, host, best, may_talk):
+        _load_its_own(trainer, host, best)
+    elif best.load():
         best.saved_at = _save_as_best(trainer, best.value, may_talk)
+
+
+def _is_its_own_safer(trainer: Trainer, host: LightningHost, best: BestWeights, may_talk: bool) -> bool:
+    """Only a checkpoint has what the module's `on_save_checkpoint` adds, such as an average of its own."""
+    if (score := host.best_so_far()) is None or not host.defines("on_load_checkpoint"):
+        return False
+    is_safer = best.may_be_behind(float(score))
+    return trainer.strategy.broadcast(is_safer) if may_talk else is_safer
+
+
+def _load_its_own(trainer: Trainer, host: LightningHost, best: BestWeights) -> None:
+    path = best.saved_at = host.saver.best_model_path
+    # Only a file that this fit has written may hold any object.
+    checkpoint = trainer.strategy.load_checkpoint(path, weights_only=path == host.earlier_best)
+    trainer.lightning_module.on_load_checkpoint(checkpoint)
+    trainer.strategy.load_model_state_dict(checkpoint, trainer.lightning_module.strict_loading)
+    best.take(float(host.best_so_far()), checkpoint["global_step"])
+    best.load()
 
 
 def _save_as_best(trainer: Trainer, score: float | None, may_talk: bool) -> str | None:

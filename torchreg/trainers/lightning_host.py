@@ -89,7 +89,7 @@ class LightningHost(Host):
         self._needs_end_hooks = True  # to read the monitor; they may also plot, upload or write files
         self._loaders: _Loaders | None = None
         self._logged: dict[Place, Logged] = {}
-        self.saver = next(filter(features.monitor_of, features.find(trainer, "ModelCheckpoint")), None)
+        self.saver: Any = next(filter(features.monitor_of, features.find(trainer, "ModelCheckpoint")), None)
         self.monitor = features.monitor_of(self.saver)
         self.earlier_best: str | None = self.saver and self.saver.best_model_path  # of an earlier run
         self.may_swap_weights = any(map(self.defines, ("on_validation_end", "on_validation_model_train")))
@@ -98,7 +98,7 @@ class LightningHost(Host):
     def step(self) -> int:
         return self._trainer.global_step
 
-    def best_so_far(self) -> object:
+    def best_so_far(self) -> Any:
         return self.saver and self.saver.best_model_score
 
     def tag(self, name: str) -> str | None:
@@ -208,7 +208,7 @@ class LightningHost(Host):
             if batch is None:
                 raise ValueError("The validation data is empty. Pass a loader with at least one batch.")
             run = partial(losses.validation_values, place)
-            with Evaluator(self.model, run, "").without_trace(), torch.enable_grad():
+            with Evaluator(self.model, run, "The callback").without_trace(), torch.enable_grad():
                 try:
                     self._logged[place] = _for_a_few_rows(partial(run, self._module), batch)
                 except (AttributeError, LookupError, TypeError) as error:
