@@ -64,9 +64,10 @@ def _lengths(part: object) -> list[int]:
         return [own]
     if not (isinstance(part, Mapping | list | tuple) and part):
         return []
-    first, *others = [each for each in map(_lengths, _members(part)) if each] or [[]]
+    members = _members(part)
+    first, *others = [each for each in map(_lengths, members) if each] or [[]]
     shared = [length for length in first if all(length in other for other in others)]
-    forms = {(type(member), _axes(member), getattr(member, "dtype", None)) for member in _members(part)}
+    forms = {(type(member), _axes(member), getattr(member, "dtype", None)) for member in members}
     return [*shared, len(part)] if len(forms) == 1 and not isinstance(part, Mapping) else shared
 
 

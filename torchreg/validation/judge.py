@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from .scheduled import Validation
-from .temperature import Head, better_factor, scaled
+from .temperature import HIGHEST, Head, better_factor, scaled
 
 # A factor this close to the best one, in its logarithm, is not worth another pass: in a run, and at its end.
 _NEAR, _SETTLED = 0.25, 0.05
-_MOST_PASSES, _HIGHEST = 6, 4.0
+_MOST_PASSES = 6
 ROUNDING = 1e-5  # relative; two sums of the same losses differ by no more
 
 
@@ -87,7 +87,7 @@ class Judge(NamedTuple):
 
     def _fitted(self, factor: float, bar: float, near: float) -> Score:
         assert self.head is not None
-        highest = 1.0 if self.only_shrinks else _HIGHEST
+        highest = 1.0 if self.only_shrinks else HIGHEST
         tried, factor = [], min(factor, highest)
         for _ in range(_MOST_PASSES):
             with self._scaled(factor):

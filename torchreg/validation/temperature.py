@@ -19,7 +19,7 @@ from .._core.tensors import upcast
 from .sample import Rows, Sample
 
 _SLOPE, _CURVATURE = "#loss slope", "#loss curvature"
-_LOWEST, _STRIDE = 1 / 64, 3.0  # of the factor, and of its change from one pass to the next
+_LOWEST, HIGHEST, _STRIDE = 1 / 64, 4.0, 3.0  # of the factor, and of its change from one pass to the next
 _MOST_LOGITS = 1 << 25  # in a batch, since their graph holds a few copies
 _PROBED_ROWS, _MISMATCH = 4, 0.05
 
